@@ -1,0 +1,1 @@
+"""Teach an open language model to think before it answers."""

@@ -1,0 +1,1 @@
+"""Records, settings and the run folder. Nothing here imports torch."""

@@ -1,0 +1,14 @@
+"""The failures that a user can cure."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class PonderError(Exception):
+    """Something the user can put right. The message names the cause and the cure."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing if none is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

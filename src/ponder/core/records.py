@@ -1,0 +1,74 @@
+"""The records that pass between ponder's parts."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, str]
+Stop = Literal["eos", "stop", "length"]
+
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question, what counts as its answer, and the row that it came from."""
+
+    id: str
+    messages: list[Message]  # the prompt: it ends before the assistant's reply
+    gold: str | None = None
+    response: str | None = None  # a reply that came with the row: a trace to learn or to grade
+    checker: Literal["answer", "countdown"] = "answer"
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution that tokens are drawn from. Temperature 0 is greedy; top_k 0 is off."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass
+class Trace:
+    """One sampled reply, as the ids that were drawn. It is never tokenised again."""
+
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    forced: list[bool] = field(default_factory=list)
+    stop: Stop | None = None  # None while it is still being written
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A trace as text, for those who judge it."""
+
+    problem: Problem
+    text: str  # what the model wrote, without its end-of-turn token
+    tokens: list[int] = field(default_factory=list)
+    opened: bool = False  # the prompt had already opened <think>
+    finished: bool = True  # False if the length cap cut it off
+
+
+@dataclass(frozen=True)
+class Score:
+    """What a reply earned. None means that it could not be judged, which is not the same as wrong."""
+
+    reward: float | None
+    correct: bool | None
+    answer: str | None = None
+    parts: dict[str, float | None] = field(default_factory=dict)  # each reward, before weighting
+
+
+@dataclass(frozen=True)
+class Group:
+    """A problem, the replies sampled for it, and their scores."""
+
+    problem: Problem
+    traces: list[Trace]
+    replies: list[Reply]
+    scores: list[Score]
