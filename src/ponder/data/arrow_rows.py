@@ -1,0 +1,49 @@
+"""Rows from Arrow data: Parquet files and what the datasets library loads."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ponder.core.errors import PonderError
+from ponder.data.rows import Row, check_count, check_length, check_size
+
+BATCH_ROWS = 64  # small, because a compressed file's true size shows only as it is unpacked
+
+
+def read_parquet(file: IO[bytes]) -> Iterator[Row]:
+    try:
+        parquet = pq.ParquetFile(file)
+        about = parquet.metadata
+        check_count(about.num_rows)
+        check_size(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
+        yield from read_batches(parquet.iter_batches(BATCH_ROWS, use_threads=False))
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise PonderError(f"it is not a readable Parquet file: {error}") from None
+
+
+def read_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    number = size = 0
+    for batch in batches:
+        check_size(size := size + batch.nbytes)
+        names = batch.schema.names
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise PonderError(f"two columns are named {twice[0]!r}. Rename one of them.")
+        for values in zip(*map(_values, batch.columns), strict=True):
+            number += 1
+            check_length(_length(values), f"row {number}")
+            yield Row(f"row {number}", dict(zip(names, values, strict=True)))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if pa.types.is_float32(column.type):  # widened directly, 0.1 would become 0.10000000149
+        column = column.cast(pa.string()).cast(pa.float64())
+    return list(column.to_pylist())
+
+
+def _length(value: object) -> int:
+    if isinstance(value, list | tuple | dict):
+        return sum(map(_length, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1

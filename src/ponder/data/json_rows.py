@@ -1,0 +1,157 @@
+"""Rows from JSON. The content, not the file's name, says whether it is lines or one document."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
+
+from ponder.core.errors import PonderError
+from ponder.data.rows import (
+    MAX_DEPTH,
+    MAX_ROW_CHARS,
+    Row,
+    bounded_lines,
+    check_count,
+    check_length,
+    plain_name,
+)
+
+_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte-order marks
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
+
+
+class Written(float):
+    """A float that remembers how the file spelled it, so that a gold answer loses no digits."""
+
+    text: str
+
+
+def _float(text: str) -> float:
+    if repr(number := float(text)) == text:
+        return number
+    written = Written(number)
+    written.text = text
+    return written
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(cells := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
+    return cells
+
+
+_DECODER = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
+
+
+def decode(text: str) -> Any:
+    """One JSON value that is safe to pass on, or a ValueError with the cause."""
+    try:
+        value = _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(_cause(error)) from None
+    _check(value)
+    return value
+
+
+def read_json(file: TextIO, known: Collection[str]) -> Iterator[Row]:
+    """The rows of JSON Lines, of an array, or of an object that wraps an array."""
+    first = _first_line(file)
+    file.seek(0)
+    is_document = first.startswith("[") or (first.startswith("{") and first.endswith(("{", "[", ",")))
+    rows = _read_document(file.read()) if is_document else _read_lines(file)
+    head = list(islice(rows, 2))
+    if len(head) == 1 and (wrapped := _wrapped(head[0].cells, known)):
+        return (_row(value, f"row {number}") for number, value in enumerate(wrapped, 1))
+    return chain(head, rows)
+
+
+def _first_line(file: TextIO) -> str:
+    return file.read(MAX_ROW_CHARS).lstrip().partition("\n")[0].rstrip()
+
+
+def _read_lines(file: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(bounded_lines(file), 1):
+        check_count(number)
+        if text := line.lstrip("\ufeff").rstrip():
+            try:
+                yield _row(_DECODER.decode(text), f"line {number}")
+            except (ValueError, RecursionError) as error:
+                yield Row(f"line {number}", fault=_cause(error))
+
+
+def _read_document(text: str) -> Iterator[Row]:
+    """Arrays and indented objects, decoded a row at a time so that each row knows its line."""
+    line, counted, number = 1, 0, 0
+
+    def skip(at: int) -> int:
+        return space.end() if (space := _SPACE.match(text, at)) else at
+
+    at, in_array = skip(0), False
+    try:
+        while at < len(text) or in_array:
+            if text.startswith("]" if in_array else "[", at):
+                at, in_array = skip(at + 1), not in_array
+                continue
+            line, counted, number = line + text.count("\n", counted, at), at, number + 1
+            place = f"line {line} (row {number})"
+            value, end = _DECODER.raw_decode(text, at)
+            if in_array:  # outside one, this may be the object that wraps all the rows
+                check_length(end - at, place)
+            yield _row(value, place)
+            at = skip(end)
+            if text.startswith(",", at):
+                at = skip(at + 1)
+    except (ValueError, RecursionError) as error:
+        # Past a broken row there is no telling where the next one starts, so none can be skipped.
+        if isinstance(error, json.JSONDecodeError):
+            line = error.lineno
+            if error.pos == len(text):
+                raise PonderError(f"the JSON stops unfinished at line {line}. Was it cut short?") from None
+        raise PonderError(f"line {line}: {_cause(error)}.") from None
+
+
+def _wrapped(cells: dict[str, Any], known: Collection[str]) -> list[Any]:
+    """The rows inside an object such as {"version": 1, "data": [...]}, unless it is itself a row."""
+    lists = [v for v in cells.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    is_row = any(plain_name(name) in known for name in cells)
+    return lists[0] if len(lists) == 1 and not is_row else []
+
+
+def _row(value: object, place: str) -> Row:
+    if value is None:
+        return Row(place)
+    if not isinstance(value, dict):
+        return Row(place, fault='a row must be a JSON object, such as {"question": "...", "answer": "..."}')
+    try:
+        _check(value)
+    except ValueError as error:
+        return Row(place, fault=str(error))
+    return Row(place, value)
+
+
+def _check(value: object, depth: int = 0) -> None:
+    """Refuse now what JSON allows but a tokenizer or a log would fail on in the middle of a run."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{value[error.start]!a} is half of a character (a lone surrogate)") from None
+    elif isinstance(value, list | dict):
+        if depth == MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            _check(item, depth + 1)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    if isinstance(error, json.JSONDecodeError):
+        cure = "; write each backslash twice" if "escape" in error.msg else ""
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}){cure}"
+    if "int_max_str_digits" in str(error):
+        return "a number has too many digits; put it in quotes"
+    return str(error)

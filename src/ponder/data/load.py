@@ -1,0 +1,157 @@
+"""From what the user typed after --data to problems."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from ponder.core.errors import PonderError, suggest
+from ponder.core.records import Problem
+from ponder.data.files import SUFFIXES, read_file
+from ponder.data.layout import Layout, Need, check_roles, find_layout, known_names
+from ponder.data.problems import ProblemReader
+from ponder.data.rows import Row, check_count, is_blank
+from ponder.data.tasks import TASKS
+
+Split = Literal["train", "test"]
+
+log = logging.getLogger("ponder")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FAULTS_SHOWN = 5
+
+
+def load_problems(
+    source: str,
+    *,
+    need: Collection[Need] = ("question", "gold"),
+    columns: Mapping[str, str] | None = None,
+    split: Split = "train",
+    seed: int = 0,
+    skip_bad_rows: bool = False,
+) -> list[Problem]:
+    """The problems of a built-in task, a local file, a data set's folder or a Hub id.
+
+    `need` says what every row must have, and `columns` maps roles to column names where the usual
+    ones are not used. `split` applies to sources that have splits and do not name one; `seed` applies
+    to built-in tasks. Whatever is wrong with the source raises one PonderError.
+    """
+    chosen = check_roles(columns or {})
+    try:
+        name, *options = source.split(":")
+        if name in TASKS and not Path(source).is_file():
+            return _load_task(name, ":".join(options) or split, seed, need)
+        rows = _collect(_read(source, split, known_names(chosen)))
+        return _convert(source, rows, need, chosen, skip_bad_rows)
+    except PonderError as error:
+        raise PonderError(f"{source}: {error}") from None
+    except OSError as error:
+        raise PonderError(f"{source}: {error.strerror or error}.") from None
+
+
+def _load_task(name: str, split: str, seed: int, need: Collection[Need]) -> list[Problem]:
+    if split not in ("train", "test"):
+        raise PonderError(
+            f"a built-in task has the splits train and test.{suggest(split, ['train', 'test'])}"
+        )
+    problems = TASKS[name].problems("train" if split == "train" else "test", seed)
+    if "response" in need and any(problem.response is None for problem in problems):
+        raise PonderError("this task has no worked traces. Choose another task, or a file with responses.")
+    return problems
+
+
+def _read(source: str, split: Split, known: Collection[str]) -> Iterator[Row]:
+    path = _path(source)
+    if source and path.exists() and not path.is_dir():
+        return read_file(path, known)
+    name, *options = [source] if path.is_dir() else source.split(":")
+    path = _path(name)
+    if name and (path.is_dir() or _is_hub_id(name)):
+        from ponder.data.hub import read_hub  # datasets is slow to import
+
+        return read_hub(str(path), options, split)
+    if path.is_file():
+        raise PonderError(f"a file has no configs or splits. Name it as {name}.")
+    raise PonderError(
+        f"there is no such file or task.{suggest(name, TASKS) or _nearby(path)} Give a file, a Hub id "
+        f"such as openai/gsm8k:main, or one of the tasks {', '.join(TASKS)}."
+    )
+
+
+def _path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+def _is_hub_id(name: str) -> bool:
+    """Whether it is worth asking the network: what looks more like a mistyped path is not."""
+    path = Path(name)
+    like_a_path = path.suffix.lower() in SUFFIXES or (path.parent.is_dir() and _nearby(path))
+    return bool(_HUB_ID.fullmatch(name)) and not like_a_path
+
+
+def _nearby(path: Path) -> str:
+    """A suggestion for the first part of the path that does not exist."""
+    missing = next((part for part in reversed(path.parents) if not part.exists()), path)
+    with suppress(OSError):
+        return suggest(missing.name, (entry.name for entry in missing.parent.iterdir()))
+    return ""
+
+
+def _collect(source: Iterator[Row]) -> list[Row]:
+    rows = []
+    for count, row in enumerate(source, 1):
+        check_count(count)
+        if row.fault or not all(map(is_blank, row.cells.values())):
+            rows.append(row)
+    if not rows:
+        raise PonderError("it has no rows.")
+    if all(row.fault for row in rows):
+        raise PonderError(_report([f"{row.place}: {row.fault}" for row in rows], len(rows)))
+    return rows
+
+
+def _convert(
+    source: str, rows: list[Row], need: Collection[Need], chosen: Mapping[str, str], skip_bad_rows: bool
+) -> list[Problem]:
+    layout = find_layout(rows, need, chosen)
+    reader = ProblemReader(rows, layout, need)
+    problems, faults = [], []
+    for row in rows:
+        try:
+            problems += reader.read(row)
+        except ValueError as error:
+            faults.append(f"{row.place}: {error}")
+    if not problems:
+        raise PonderError(
+            f"{_report(faults, len(rows))}\nIf the wrong column was read, choose with --columns."
+        )
+    if faults and not skip_bad_rows:
+        raise PonderError(f"{_report(faults, len(rows))}\nCorrect the data, or pass --skip-bad-rows.")
+    if faults:
+        log.warning("%s: skipped because %s", source, _report(faults, len(rows)))
+    _announce(source, layout, need, problems)
+    return problems
+
+
+def _report(faults: list[str], total: int) -> str:
+    lines = [f"{len(faults):,} of {total:,} rows cannot be used:", *(f[:300] for f in faults[:_FAULTS_SHOWN])]
+    if len(faults) > _FAULTS_SHOWN:
+        lines.append(f"and {len(faults) - _FAULTS_SHOWN:,} more")
+    return "\n  ".join(lines)
+
+
+def _announce(source: str, layout: Layout, need: Collection[Need], problems: list[Problem]) -> None:
+    """Say what was guessed, and say it louder where the guess may not be what the user wants."""
+    used = ",".join(f"{role}={column}" for role, column in vars(layout).items() if column)
+    log.debug("%s: read with the columns %s", source, used)
+    if "gold" in need and layout.answer is None:
+        log.warning("%s has no answer column, so each reply's own final answer is taken as the gold.", source)
+    if "gold" not in need and "response" in need and all(p.response == p.gold for p in problems):
+        log.warning(
+            "%s: the responses are bare answers, which teach no reasoning. "
+            "If a column holds worked ones, name it with --columns response=COLUMN.",
+            source,
+        )
