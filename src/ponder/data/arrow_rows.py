@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ponder.core.errors import PonderError
-from ponder.data.rows import Row, check_count, check_length, check_size
+from ponder.data.rows import Row, check_count, check_size
 
 BATCH_ROWS = 64  # small, because a compressed file's true size shows only as it is unpacked
 
@@ -33,7 +33,6 @@ def read_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
             raise PonderError(f"two columns are named {twice[0]!r}. Rename one of them.")
         for values in zip(*map(_values, batch.columns), strict=True):
             number += 1
-            check_length(_length(values), f"row {number}")
             yield Row(f"row {number}", dict(zip(names, values, strict=True)))
 
 
@@ -41,9 +40,3 @@ def _values(column: pa.Array) -> list[Any]:
     if pa.types.is_float32(column.type):  # widened directly, 0.1 would become 0.10000000149
         column = column.cast(pa.string()).cast(pa.float64())
     return list(column.to_pylist())
-
-
-def _length(value: object) -> int:
-    if isinstance(value, list | tuple | dict):
-        return sum(map(_length, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str | bytes) else 1

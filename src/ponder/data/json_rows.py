@@ -14,11 +14,11 @@ from ponder.data.rows import (
     Row,
     bounded_lines,
     check_count,
-    check_length,
     plain_name,
 )
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte-order marks
+# What lies between rows: space, comments, Markdown fences, and the byte-order marks of joined files.
+_GAP = re.compile(r"(?:[\s\ufeff]+|(?://|#|```).*)*+")
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 
 
@@ -58,9 +58,8 @@ def decode(text: str) -> Any:
 
 def read_json(file: TextIO, known: Collection[str]) -> Iterator[Row]:
     """The rows of JSON Lines, of an array, or of an object that wraps an array."""
-    first = _first_line(file)
+    is_document = _is_document(file.read(MAX_ROW_CHARS))
     file.seek(0)
-    is_document = first.startswith("[") or (first.startswith("{") and first.endswith(("{", "[", ",")))
     rows = _read_document(file.read()) if is_document else _read_lines(file)
     head = list(islice(rows, 2))
     if len(head) == 1 and (wrapped := _wrapped(head[0].cells, known)):
@@ -68,14 +67,22 @@ def read_json(file: TextIO, known: Collection[str]) -> Iterator[Row]:
     return chain(head, rows)
 
 
-def _first_line(file: TextIO) -> str:
-    return file.read(MAX_ROW_CHARS).lstrip().partition("\n")[0].rstrip()
+def _skip(text: str, at: int = 0) -> int:
+    return gap.end() if (gap := _GAP.match(text, at)) else at
+
+
+def _is_document(head: str) -> bool:
+    """Whether the first line opens an array, or an object that it leaves open."""
+    first = head[_skip(head) :].partition("\n")[0]
+    left_open = len(first) == MAX_ROW_CHARS or re.search(r"([{\[]|[^}],)$", first.rstrip()[-2:])
+    return first.startswith("[") or (first.startswith("{") and bool(left_open))
 
 
 def _read_lines(file: TextIO) -> Iterator[Row]:
+    check_count(sum(block.count("\n") for block in iter(lambda: file.read(2**20), "")))
+    file.seek(0)
     for number, line in enumerate(bounded_lines(file), 1):
-        check_count(number)
-        if text := line.lstrip("\ufeff").rstrip():
+        if text := line[_skip(line) :].rstrip().removesuffix(","):
             try:
                 yield _row(_DECODER.decode(text), f"line {number}")
             except (ValueError, RecursionError) as error:
@@ -85,25 +92,19 @@ def _read_lines(file: TextIO) -> Iterator[Row]:
 def _read_document(text: str) -> Iterator[Row]:
     """Arrays and indented objects, decoded a row at a time so that each row knows its line."""
     line, counted, number = 1, 0, 0
-
-    def skip(at: int) -> int:
-        return space.end() if (space := _SPACE.match(text, at)) else at
-
-    at, in_array = skip(0), False
+    at, in_array = _skip(text), False
     try:
         while at < len(text) or in_array:
             if text.startswith("]" if in_array else "[", at):
-                at, in_array = skip(at + 1), not in_array
+                at, in_array = _skip(text, at + 1), not in_array
                 continue
             line, counted, number = line + text.count("\n", counted, at), at, number + 1
             place = f"line {line} (row {number})"
             value, end = _DECODER.raw_decode(text, at)
-            if in_array:  # outside one, this may be the object that wraps all the rows
-                check_length(end - at, place)
             yield _row(value, place)
-            at = skip(end)
+            at = _skip(text, end)
             if text.startswith(",", at):
-                at = skip(at + 1)
+                at = _skip(text, at + 1)
     except (ValueError, RecursionError) as error:
         # Past a broken row there is no telling where the next one starts, so none can be skipped.
         if isinstance(error, json.JSONDecodeError):

@@ -18,7 +18,7 @@ USUAL = {
     ),
     "answer": (
         *("gold", "gold_answer", "ground_truth", "correct_answer", "expected_answer", "reference_answer"),
-        *("answer", "final_answer", "answer_key", "answerkey", "gt", "target", "reward_model.ground_truth"),
+        *("answer", "final_answer", "answer_key", "gt", "target", "reward_model.ground_truth"),
         *("solution", "reference", "label"),
     ),
     "response": (
@@ -122,9 +122,9 @@ class _Columns:
             for name, value in row.cells.items():
                 if name not in self.examples and not is_blank(value):
                     self.examples[name] = value
-        for name, value in list(self.examples.items()):
-            if isinstance(value, dict):
-                self.examples = {f"{name}.{key}": item for key, item in value.items()} | self.examples
+        objects = {name: value for name, value in self.examples.items() if isinstance(value, dict)}
+        inner = {f"{name}.{key}": item for name, value in objects.items() for key, item in value.items()}
+        self.examples = inner | self.examples
         self.spellings: dict[str, list[str]] = {}
         for name in dict.fromkeys([*self.names, *self.examples]):
             self.spellings.setdefault(plain_name(name), []).append(name)

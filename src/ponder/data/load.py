@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from ponder.core.records import Problem
 from ponder.data.files import SUFFIXES, read_file
 from ponder.data.layout import Layout, Need, check_roles, find_layout, known_names
 from ponder.data.problems import ProblemReader
-from ponder.data.rows import Row, check_count, is_blank
+from ponder.data.rows import MAX_ROW_CHARS, Row, check_count, is_blank, length, too_long
 from ponder.data.tasks import TASKS
 
 Split = Literal["train", "test"]
@@ -104,6 +106,8 @@ def _collect(source: Iterator[Row]) -> list[Row]:
     rows = []
     for count, row in enumerate(source, 1):
         check_count(count)
+        if length(row.cells) > MAX_ROW_CHARS:
+            raise too_long(row.place)
         if row.fault or not all(map(is_blank, row.cells.values())):
             rows.append(row)
     if not rows:
@@ -132,7 +136,10 @@ def _convert(
         raise PonderError(f"{_report(faults, len(rows))}\nCorrect the data, or pass --skip-bad-rows.")
     if faults:
         log.warning("%s: skipped because %s", source, _report(faults, len(rows)))
-    _announce(source, layout, need, problems)
+    if "gold" in need and layout.answer is None:
+        log.warning("%s has no answer column, so each reply's own final answer is taken as the gold.", source)
+    if "response" in need and "gold" not in need and "response" not in chosen:
+        _doubt_responses(source, layout, problems[:100])
     return problems
 
 
@@ -143,15 +150,19 @@ def _report(faults: list[str], total: int) -> str:
     return "\n  ".join(lines)
 
 
-def _announce(source: str, layout: Layout, need: Collection[Need], problems: list[Problem]) -> None:
-    """Say what was guessed, and say it louder where the guess may not be what the user wants."""
-    used = ",".join(f"{role}={column}" for role, column in vars(layout).items() if column)
-    log.debug("%s: read with the columns %s", source, used)
-    if "gold" in need and layout.answer is None:
-        log.warning("%s has no answer column, so each reply's own final answer is taken as the gold.", source)
-    if "gold" not in need and "response" in need and all(p.response == p.gold for p in problems):
-        log.warning(
-            "%s: the responses are bare answers, which teach no reasoning. "
-            "If a column holds worked ones, name it with --columns response=COLUMN.",
-            source,
-        )
+def _doubt_responses(source: str, layout: Layout, sample: list[Problem]) -> None:
+    """Warn where the guessed column would fine-tune a model on something other than the traces."""
+    unused: Counter[str] = Counter()
+    for problem in sample:
+        unused.update({name: len(text) for name, text in problem.columns.items() if isinstance(text, str)})
+    for column in vars(layout).values():
+        del unused[column]
+    longest, size = max(unused.items(), key=lambda item: item[1], default=("", 0))
+    if size > 2 * sum(len(problem.response or "") for problem in sample) + 100 * len(sample):
+        doubt, column = f"are far shorter than the column {longest!r}", longest
+    elif all(problem.response == problem.gold for problem in sample):
+        doubt, column = "are bare answers, which teach no reasoning", "COLUMN"
+    else:
+        return
+    flag = shlex.quote(f"response={column}")
+    log.warning("%s: the responses %s. To learn from another column, pass --columns %s.", source, doubt, flag)

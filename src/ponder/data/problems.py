@@ -100,6 +100,8 @@ class ProblemReader:
             messages, last_turn = [{"role": "user", "content": "\n\n".join(filter(None, parts))}], None
         if not messages[-1]["content"]:
             raise ValueError(f"the question ({layout.question!r}) is empty")
+        if messages[-1]["content"].rstrip(":").casefold() in ("total", "totals", "grand total"):
+            raise ValueError("it is a spreadsheet's row of totals, not a problem")
         if choices := self._choices(row):
             messages[-1]["content"] += "\n" + "".join(
                 f"\n{letter}. {text}" for letter, text in choices.items()

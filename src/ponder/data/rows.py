@@ -26,7 +26,7 @@ class Row:
 
 def plain_name(name: str) -> str:
     """A column's name without the differences that people do not mean: case, padding, separators."""
-    return "_".join(re.findall(r"[^\W_]+", name.casefold())) or name
+    return re.sub(r"[\s\ufeff_.:*-]+", "", name.casefold())
 
 
 def is_blank(value: object) -> bool:
@@ -36,6 +36,15 @@ def is_blank(value: object) -> bool:
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, list | dict) and not value)
+
+
+def length(value: object) -> int:
+    """About how many characters a value holds."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, list | tuple | dict):
+        return sum(map(length, value.values() if isinstance(value, dict) else value))
+    return 1
 
 
 def check_size(size: int) -> None:
@@ -50,15 +59,15 @@ def check_count(rows: int) -> None:
         raise PonderError(f"it has more than the limit of {MAX_ROWS:,} rows. Use a part of it.")
 
 
-def check_length(chars: int, place: str) -> None:
-    if chars > MAX_ROW_CHARS:
-        raise PonderError(
-            f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters a row. Shorten or remove it."
-        )
+def too_long(place: str) -> PonderError:
+    return PonderError(
+        f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters a row. Shorten or remove it."
+    )
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
     """The lines of a file, refusing an overlong one before it is all in memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-        check_length(len(line), f"line {number}")
+        if len(line) > MAX_ROW_CHARS:
+            raise too_long(f"line {number}")
         yield line
