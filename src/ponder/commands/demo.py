@@ -1,0 +1,78 @@
+"""ponder.demo: a cold start shows a small model two habits, and GRPO finds out which one pays."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ponder.commands.command import command
+from ponder.commands.measuring import eval
+from ponder.commands.training import grpo, sft
+from ponder.core.disk import replacing
+from ponder.core.events import log
+from ponder.core.run import Row, open_run
+from ponder.core.settings import DemoSettings
+from ponder.data.tasks import TASKS, worked
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TASK = "arithmetic"
+HELD_OUT = 200
+COLD_START: dict[str, Any] = {"steps": 80, "batch_size": 10, "lr": 3e-4}
+REINFORCEMENT: dict[str, Any] = {"steps": 16, "prompts_per_step": 6, "group_size": 8, "lr": 1e-5}
+
+
+@command(DemoSettings)
+def demo(settings: DemoSettings) -> Row:
+    """Watch a small real model learn to think: evaluate, cold start, GRPO, evaluate."""
+    with open_run(settings.out, "demo", settings) as folder:
+        folder.begin(settings, {})
+        out = folder.path
+        shared = {**settings.model_dump(exclude={"out"}), "max_tokens": 72}
+        training = {**shared, "no_eval": True, "freeze_embeddings": True}
+
+        def measure(stage: str, model: str) -> Row:
+            return dict(eval(model=model, data=TASK, out=f"{out}/eval-{stage}", limit=HELD_OUT, **shared)["results"][0])
+
+        log.info("1/3  The model as it comes.")
+        stages = {"base": measure("base", MODEL)}
+
+        log.info("2/3  Cold start: half of the traces work step by step, and half answer without thinking.")
+        traces = _write_traces(out / "traces.jsonl", settings.seed)
+        sft(model=MODEL, data=str(traces), out=f"{out}/sft", **COLD_START, **training)
+        stages["sft"] = measure("sft", f"{out}/sft")
+
+        log.info("3/3  GRPO: only a correct answer earns a reward.")
+        result = grpo(
+            model=f"{out}/sft", data=TASK, out=f"{out}/grpo", reward=["accuracy"], **REINFORCEMENT, **training
+        )
+        stages["grpo"] = measure("grpo", f"{out}/grpo")
+        return folder.finish({"stages": stages, "example": _example(out), "model": result["model"]})
+
+
+def _write_traces(path: Path, seed: int) -> Path:
+    problems = TASKS[TASK].problems("train", seed)[: COLD_START["steps"] * COLD_START["batch_size"]]
+    rows = [
+        {
+            "messages": problem.messages,
+            "response": problem.response if index % 2 else worked([], str(problem.gold)),
+        }
+        for index, problem in enumerate(problems)
+    ]
+    with replacing(path) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def _example(out: Path) -> Row:
+    """The first held-out problem that GRPO turned from wrong to right; if there is none, the first."""
+    texts = {
+        stage: (out / f"eval-{stage}/samples.jsonl").read_text(encoding="utf-8") for stage in ("base", "sft", "grpo")
+    }
+    groups = {stage: [json.loads(line) for line in text.splitlines()] for stage, text in texts.items()}
+    right = {stage: [group["samples"][0]["correct"] for group in groups[stage]] for stage in groups}
+    index = next((i for i, now in enumerate(right["grpo"]) if now and not right["sft"][i]), 0)
+    first = groups["base"][index]
+    replies = {
+        stage: {"response": groups[stage][index]["samples"][0]["response"], "correct": right[stage][index]}
+        for stage in groups
+    }
+    return {"question": first["messages"][-1]["content"], "gold": first["gold"], "replies": replies}

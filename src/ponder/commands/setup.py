@@ -1,0 +1,103 @@
+"""What the commands that run a model share: defaults that suit the machine, loading, and starting the loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from ponder.core.errors import PonderError
+from ponder.core.events import Working, log
+from ponder.core.records import Problem, Sampling
+from ponder.core.run import Row, RunFolder
+from ponder.core.settings import Job, Training
+from ponder.data import fingerprint
+from ponder.engine import Engine, Scorer, prompt_all
+from ponder.evaluate.accuracy import Evaluation
+from ponder.models.device import choose_device, choose_dtype
+from ponder.models.load import load_policy
+from ponder.models.policy import Policy
+from ponder.train.loop import Loop, Method
+
+J = TypeVar("J", bound=Job)
+
+# For a GPU, and for anything else.
+SIZES = {"max_tokens": (1024, 256), "prompts_per_step": (16, 4), "eval_limit": (500, 100)}
+
+
+def fill(settings: J, **defaults: Any) -> J:
+    """The settings, with these values for those that the user left open."""
+    return settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k, 0) is None})
+
+
+def for_device(settings: J) -> J:
+    device = choose_device(settings.device)
+    sizes = {name: values[device.type != "cuda"] for name, values in SIZES.items()}
+    return fill(settings, device=str(device), dtype=choose_dtype(device), **sizes)
+
+
+def start_engine(settings: Job) -> Engine:
+    log.info(Working("loading the model"))
+    training = settings.model_dump(include={"lora", "freeze_embeddings"})
+    policy = load_policy(
+        settings.model,
+        choose_device(settings.device),
+        settings.dtype or "float32",
+        template=settings.template,
+        system=settings.system,
+        seed=settings.seed,
+        **training,
+    )
+    return Engine(policy, int(settings.kv_gb * 1e9) if settings.kv_gb else None)
+
+
+def default_lr(settings: Training, policy: Policy, for_large_models: float) -> float:
+    """Small models need larger steps: ten times larger at 150M weights, and as given from 1.5B up."""
+    factor = min(max(1.5e9 / policy.core.num_parameters(), 1), 10) * (10 if settings.lora else 1)
+    return float(f"{min(for_large_models * factor, 3e-4):.1e}")
+
+
+def evaluation(
+    settings: Job, engine: Engine, problems: Sequence[Problem], temperature: float, score: Scorer
+) -> Evaluation:
+    assert settings.max_tokens
+    prompted = prompt_all(engine.policy, problems, settings.max_prompt_tokens, settings.max_tokens)
+    return Evaluation(engine, prompted, Sampling(settings.max_tokens, temperature), score, settings.seed)
+
+
+def train(
+    method: Method,
+    settings: Training,
+    folder: RunFolder,
+    problems: Sequence[Problem],
+    used: int,
+    evaluate: Evaluation | None,
+) -> Row:
+    """Run the loop, unless the folder already holds the finished run. Of the problems, `used` fit the model."""
+    contents = {"model": method.passes.policy.fingerprint(), "data": fingerprint(problems)}
+    if evaluate:
+        contents["eval_data"] = fingerprint([each.problem for each in evaluate.problems])
+    folder.begin(fill(settings, batch_tokens=method.passes.batch_tokens), contents)
+    summary = folder.summary()
+    if summary and summary["steps"] == method.steps and not summary["stopped"] and (folder.path / "model").is_dir():
+        log.info("The run in %s has already finished.", folder.path)
+        return summary
+    log.info(
+        "Training on %d problems for %d steps, on %s in %s.",
+        used,
+        method.steps,
+        settings.device,
+        settings.dtype,
+    )
+    return Loop(method, settings, folder, evaluate).run({"problems": used, "too_long": len(problems) - used})
+
+
+@contextmanager
+def memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise PonderError(
+            "The device ran out of memory. Lower --batch-tokens or --kv-gb and the run resumes; "
+            "or start one with --lora or a lower --max-tokens."
+        ) from error

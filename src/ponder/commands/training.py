@@ -1,0 +1,60 @@
+"""ponder.grpo and ponder.sft."""
+
+import math
+from functools import partial
+
+from ponder.commands.command import command
+from ponder.commands.inputs import Need, read, read_held_out, separate
+from ponder.core.run import Row, open_run
+from ponder.core.settings import GrpoSettings, SftSettings
+from ponder.train import tracking
+from ponder.verify import Rewards
+
+
+@command(GrpoSettings)
+def grpo(settings: GrpoSettings) -> Row:
+    """Teach a model to reason, by reinforcement learning on problems whose answers can be checked."""
+    tracking.require(settings.track)
+    rewards = Rewards(settings.reward, settings.reward_weights)
+    need: Need = ("question", "gold") if rewards.needs_gold else ("question",)
+    problems, held_out = read(settings, settings.data, need, "train"), read_held_out(settings, need)
+
+    from ponder.commands import setup
+    from ponder.engine import prompt_all
+    from ponder.train.grpo import Grpo
+
+    settings = setup.for_device(settings)
+    assert settings.eval_limit and settings.max_tokens
+    problems, held_out = separate(problems, held_out, settings.eval_limit, split=not settings.no_eval)
+    with open_run(settings.out, "grpo", settings) as folder, setup.memory_advice():
+        engine = setup.start_engine(settings)
+        prompted = prompt_all(engine.policy, problems, settings.max_prompt_tokens, settings.max_tokens)
+        settings = setup.fill(settings, lr=setup.default_lr(settings, engine.policy, 1e-6))
+        score = partial(rewards.score, max_steps=settings.steps, tokenizer=engine.policy.chat.tokenizer)
+        evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
+        method = Grpo(settings, engine, prompted, rewards)
+        return setup.train(method, settings, folder, problems, len(prompted), evaluate)
+
+
+@command(SftSettings)
+def sft(settings: SftSettings) -> Row:
+    """Fine-tune a model on worked traces."""
+    tracking.require(settings.track)
+    problems = read(settings, settings.data, ("question", "response"), "train")
+    held_out = read_held_out(settings, ("question", "gold"))
+
+    from ponder.commands import setup
+    from ponder.train.sft import Sft, encode_traces
+
+    settings = setup.for_device(settings)
+    assert settings.eval_limit
+    problems, held_out = separate(problems, held_out, settings.eval_limit, split=False)
+    with open_run(settings.out, "sft", settings) as folder, setup.memory_advice():
+        engine = setup.start_engine(settings)
+        examples = encode_traces(engine.policy, problems, settings.max_length)
+        steps = math.ceil(settings.epochs * max(len(examples) / settings.batch_size, 1))
+        settings = setup.fill(settings, steps=steps, lr=setup.default_lr(settings, engine.policy, 1e-5))
+        score = Rewards().score
+        evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
+        method = Sft(settings, engine.policy, examples)
+        return setup.train(method, settings, folder, problems, len(examples), evaluate)

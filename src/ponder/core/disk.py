@@ -1,0 +1,54 @@
+"""Writes that a kill or a full disk cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from ponder.core.errors import PonderError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise PonderError(
+            f"Cannot write {path}: {error}. Put that right, then run the same command to resume."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a place for a file or folder, which takes the name `path` once it is whole and on disk."""
+    draft = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        remove(draft)
+        try:
+            yield draft
+            for file in draft.rglob("*") if draft.is_dir() else [draft]:
+                if file.is_file():
+                    with file.open("ab") as handle:
+                        os.fsync(handle.fileno())
+            if path.is_dir():
+                remove(path)
+            draft.replace(path)
+        finally:
+            remove(draft)
+
+
+def remove(path: Path) -> None:
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif path.name.endswith(PARTIAL):
+        shutil.rmtree(path)
+    else:
+        # A folder that is half deleted must not keep its name.
+        doomed = path.with_name(f"{path.name}.old{PARTIAL}")
+        remove(doomed)
+        remove(path.replace(doomed))

@@ -1,0 +1,174 @@
+"""The run folder: its lock, its settings, and its logs."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from ponder.core.disk import PARTIAL, replacing, writing
+from ponder.core.errors import PonderError
+from ponder.core.records import Group
+from ponder.core.settings import Settings, flag
+
+FORMAT = 1
+LOGS = ("metrics", "samples", "evaluations")
+# These say how a run is carried out, not what it computes, so a resumed run may change them.
+FREE = {"out", "save_every", "eval_every", "batch_tokens", "kv_gb", "track", "patience"}
+EXTENDABLE = {"steps", "epochs"}
+
+Row = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: Path, command: str) -> None:
+        self.path, self.command = path, command
+
+    def begin(self, settings: Settings, contents: Mapping[str, str]) -> None:
+        """Record the resolved settings, and hashes of what they name. A used folder must agree with both."""
+        self.check(settings, resolved=True)
+        stored = self._stored().get("run", {}).get("contents", contents)
+        if changed := [flag(name) for name in contents if stored.get(name) != contents[name]]:
+            raise PonderError(
+                f"The contents of {' and '.join(changed)} have changed since the run in {self.path} began. "
+                "Restore them, or choose another --out."
+            )
+        versions = {name: version(name) for name in ("ponder", "torch", "transformers", "peft")}
+        run = {"format": FORMAT, "command": self.command, "versions": versions, "contents": dict(contents)}
+        with replacing(self.path / "config.toml") as draft:
+            draft.write_text(tomli_w.dumps({**_plain(settings), "run": run}), encoding="utf-8")
+
+    def check(self, settings: Settings, *, resolved: bool = False) -> None:
+        """Refuse settings that differ from the folder's. Until they are resolved, those left open are not compared."""
+        if not (old := self._stored()):
+            return
+        run, new = old.pop("run"), _plain(settings)
+        if run["command"] != self.command:
+            raise PonderError(f"{self.path} holds a run of ponder {run['command']}. Choose another --out.")
+        differences = [
+            f"  {flag(name)}: was {old.get(name)!r}, now {new.get(name)!r}"
+            for name in (old | new if resolved else new)
+            if name not in FREE and old.get(name) != new.get(name)
+            if not (name in EXTENDABLE and new.get(name, 0) > old.get(name, 0))
+        ]
+        if differences:
+            lines = [f"{self.path} holds a run with other settings:", *differences]
+            raise PonderError("\n".join([*lines, "Repeat its settings to resume it, or choose another --out."]))
+
+    def append(self, log: str, rows: Iterable[Row]) -> None:
+        with writing(self._log(log)), self._log(log).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def append_groups(self, groups: Iterable[Group], phase: str, step: int) -> None:
+        self.append("samples", ({"phase": phase, "step": step, **_group_row(group)} for group in groups))
+
+    def read(self, log: str) -> list[Row]:
+        with self._log(log).open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]
+
+    def sizes(self) -> dict[str, int]:
+        return {log: self._log(log).stat().st_size for log in LOGS}
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Cut the logs back to these sizes, and withdraw the summary: the run is under way again."""
+        with writing(self.path):
+            (self.path / "summary.json").unlink(missing_ok=True)
+            for log in LOGS:
+                with self._log(log).open("ab") as file:
+                    if file.tell() < sizes.get(log, 0):
+                        raise PonderError(f"{file.name} is shorter than its checkpoint says. Restore it to resume.")
+                    file.truncate(sizes.get(log, 0))
+
+    def summary(self) -> Row | None:
+        """What a finished run reported."""
+        path = self.path / "summary.json"
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+    def finish(self, summary: Row) -> Row:
+        with replacing(self.path / "summary.json") as draft:
+            draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        return summary
+
+    def _log(self, name: str) -> Path:
+        return self.path / f"{name}.jsonl"
+
+    def _stored(self) -> Row:
+        path = self.path / "config.toml"
+        config = read_toml(path) if path.exists() else {}
+        run = config.get("run")
+        if not (isinstance(run, dict) and {"format", "command"} <= run.keys()):
+            if any(each.name not in (".lock", f"config.toml{PARTIAL}") for each in self.path.iterdir()):
+                raise PonderError(f"{self.path} is neither empty nor a run folder. Choose another --out.")
+        elif run["format"] > FORMAT:
+            raise PonderError(f"{self.path} was written by a newer ponder. Upgrade to open it.")
+        return config
+
+
+@contextmanager
+def open_run(out: str, command: str, settings: Settings) -> Iterator[RunFolder]:
+    """The folder, held against other processes. The system drops the lock when a process dies."""
+    folder = RunFolder(Path(out).expanduser(), command)
+    lock = FileLock(folder.path / ".lock", blocking=False)
+    with writing(folder.path):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder._stored()  # before the lock file is left in a folder that is not ours
+        try:
+            lock.acquire()
+        except Timeout:
+            raise PonderError(f"Another process is using {out}. Wait for it, or choose another --out.") from None
+    try:
+        folder.check(settings)
+        yield folder
+    finally:
+        lock.release()
+
+
+def read_toml(path: Path) -> Row:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise PonderError(f"Cannot read {path}: {error}") from error
+
+
+def _plain(settings: Settings) -> Row:
+    """The settings as TOML holds them: a function goes by its name, and what is unset is left out."""
+
+    def name(function: Any) -> str:
+        function = getattr(function, "func", function)
+        return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
+
+    return dict(json.loads(json.dumps(settings.model_dump(exclude_none=True), default=name)))
+
+
+def _group_row(group: Group) -> Row:
+    samples = [
+        {
+            "response": reply.text,
+            "answer": score.answer,
+            "correct": score.correct,
+            "reward": score.reward,
+            "rewards": score.parts,
+            "stop": trace.stop,
+            "completion_tokens": len(trace.tokens),
+            "token_ids": trace.tokens,
+            "forced": [place for place, forced in enumerate(trace.forced) if forced],
+        }
+        for trace, reply, score in zip(group.traces, group.replies, group.scores, strict=True)
+    ]
+    problem, prompt = group.problem, group.traces[0].prompt
+    return {
+        "id": problem.id,
+        "messages": problem.messages,
+        "gold": problem.gold,
+        "prompt_tokens": len(prompt),
+        "prompt_ids": prompt,
+        "samples": samples,
+    }

@@ -1,0 +1,54 @@
+"""What the scheduler needs of a decoder, and the choice of the fastest one that is exact."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ponder.core.events import log
+from ponder.engine.pooled import PooledDecoder
+from ponder.engine.stock import StockDecoder, UncachedDecoder
+from ponder.models.policy import Policy
+
+
+class Decoder(Protocol):
+    """A batch of rows, each with a history of tokens. Both ways of feeding it return states for the head."""
+
+    def room(self, running: int) -> int:
+        """How many more traces may start now."""
+
+    def start(self, prompts: list[list[int]]) -> Tensor:
+        """Add a row for each prompt."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Row i becomes row parents[i] and then tokens[i]. A row with children is its own parent, or leaves."""
+
+    def clear(self) -> None:
+        """Drop all rows."""
+
+
+DecoderKind = Callable[[Policy, int, int], Decoder]  # from a policy, slots and the longest sequence
+
+
+def choose_decoder(policy: Policy) -> DecoderKind:
+    if not policy.fallback:
+        reason = policy.sample.fault("decoded", partial(_decode, policy, PooledDecoder))
+        if not reason:
+            return PooledDecoder
+        policy.fall_back(reason)
+    if reason := policy.sample.fault("cached", partial(_decode, policy, StockDecoder)):
+        log.warning("The stock cache is not exact either, so sampling will be very slow: %s.", reason)
+        return UncachedDecoder
+    return StockDecoder
+
+
+def _decode(policy: Policy, kind: DecoderKind, sequences: list[list[int]]) -> list[Tensor]:
+    """Logits for the last three tokens of each sequence: a prefill and two steps, with a fork on the way."""
+    rows = list(range(len(sequences)))
+    decoder = kind(policy, len(rows) + 1, max(map(len, sequences)))
+    states = [decoder.start([sequence[:-2] for sequence in sequences])]
+    states.append(decoder.advance([*rows, 0], [sequences[row][-2] for row in [*rows, 0]])[:-1])
+    states.append(decoder.advance([len(rows), *rows[1:]], [sequence[-1] for sequence in sequences]))
+    return list(policy.head(torch.stack(states, dim=1)))

@@ -1,0 +1,93 @@
+"""The fast decoder: keys and values in one bounded pool, with a slot for each running row."""
+
+import torch
+from torch import Tensor
+
+from ponder.models.attention import Layer, TreePlan, attend, mask_bias
+from ponder.models.policy import Policy
+from ponder.models.tree import merge
+
+PREFILL_TOKENS = 2048  # in one pass, which bounds its activations
+
+
+class PooledDecoder:
+    """Row i lives in slot i, so attention reads the pool in place."""
+
+    def __init__(self, policy: Policy, slots: int, length: int) -> None:
+        self.policy = policy
+        self.slots, self.length = slots, length
+        self.pool = torch.empty(0)  # [layers, key or value, slots, heads, length, width], once shapes are known
+        self.lengths: list[int] = []
+        self._last: tuple[list[int], Tensor, Tensor] | None = None
+
+    def room(self, running: int) -> int:
+        # Each prefill is a pass over all weights, so wait until it can seat several.
+        free = self.slots - running
+        return free if free >= self.slots // 8 else 0
+
+    def start(self, prompts: list[list[int]]) -> Tensor:
+        states = []
+        waiting = prompts[::-1]
+        # A group that was seated in part is the first to come back, and its prompt is still here.
+        if self._last and self._last[0] == waiting[-1]:
+            waiting.pop()
+            states.append(self._seat(*self._last))
+        while waiting:
+            batch = [waiting.pop()]
+            while waiting and sum(map(len, batch)) + len(waiting[-1]) <= PREFILL_TOKENS:
+                batch.append(waiting.pop())
+            states += self._prefill(batch)
+        return torch.stack(states)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        for row, parent in enumerate(parents):
+            if row != parent:
+                used = self.lengths[parent]
+                self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
+        positions = [self.lengths[parent] for parent in parents]
+        self.lengths = [position + 1 for position in positions]
+        plan = _StepPlan(self.pool[:, :, : len(parents), :, : max(self.lengths)], self.policy.tensor(positions))
+        inputs = self.policy.tensor(tokens)[:, None]
+        return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
+
+    def clear(self) -> None:
+        self.lengths = []
+
+    def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
+        policy, tree = self.policy, merge(prompts)
+        plan = TreePlan(tree, policy.device, record=True)
+        states = policy.run(policy.tensor([tree.tokens]), position_ids=policy.tensor([tree.positions]), plan=plan)
+        recorded = torch.stack(plan.recorded or [])
+        seated = []
+        for prompt, path in zip(prompts, tree.paths, strict=True):
+            self._last = (prompt, recorded.index_select(3, policy.tensor(path)), states[0, path[-1]])
+            seated.append(self._seat(*self._last))
+        return seated
+
+    def _seat(self, prompt: list[int], keys_values: Tensor, state: Tensor) -> Tensor:
+        if not self.pool.numel():
+            layers, _, heads, _, width = keys_values.shape
+            self.pool = keys_values.new_zeros(layers, 2, self.slots, heads, self.length, width)
+        self.pool[:, :, len(self.lengths), :, : len(prompt)] = keys_values
+        self.lengths.append(len(prompt))
+        return state
+
+
+class _StepPlan:
+    """One new token in each row attends to its slot."""
+
+    def __init__(self, pool: Tensor, positions: Tensor) -> None:
+        self.pool, self.positions = pool, positions
+        self.rows = torch.arange(len(positions), device=pool.device)
+        self.distance = positions[:, None, None, None] - torch.arange(pool.shape[4], device=pool.device)
+        self.biases: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.pool[layer.index]
+        keys[self.rows, :, self.positions] = key[:, :, 0]
+        values[self.rows, :, self.positions] = value[:, :, 0]
+        if layer.window not in self.biases:
+            self.biases[layer.window] = mask_bias(self.distance, layer.window, query.dtype)
+        # Heads that share keys go in as that many queries, so that the keys are read once and never copied.
+        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
+        return attend(layer, grouped, keys, values, self.biases[layer.window]).reshape(query.shape)

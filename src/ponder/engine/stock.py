@@ -1,0 +1,76 @@
+"""The decoders for models that the pool cannot run: transformers' own cache, or no cache at all."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ponder.models.policy import Policy
+
+
+class StockDecoder:
+    """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
+
+    def __init__(self, policy: Policy, slots: int, length: int) -> None:
+        self.policy, self.slots = policy, slots
+        accepted = inspect.signature(policy.backbone.forward).parameters
+        self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+        self.cache: Any = None
+        self.mask = torch.empty(0)
+
+    def room(self, running: int) -> int:
+        return 0 if running else self.slots
+
+    def start(self, prompts: list[list[int]]) -> Tensor:
+        width = max(map(len, prompts))
+        self.mask = self.policy.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        return self._feed([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        if parents != list(range(len(self.mask))):
+            self.cache.reorder_cache(self.policy.tensor(parents))
+        self.mask = functional.pad(self.mask[parents], (0, 1), value=1)
+        return self._feed([[token] for token in tokens])
+
+    def clear(self) -> None:
+        self.cache = None
+
+    def _feed(self, tokens: list[list[int]]) -> Tensor:
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -len(tokens[0]) :]
+        output = self.policy.backbone(
+            input_ids=self.policy.tensor(tokens),
+            attention_mask=self.mask,
+            position_ids=positions,
+            use_cache=True,
+            **{self.cache_name: self.cache},
+        )
+        self.cache = output[self.cache_name]
+        states: Tensor = output[0][:, -1]
+        return states
+
+
+class UncachedDecoder:
+    """The last resort: every step runs each whole sequence again."""
+
+    def __init__(self, policy: Policy, slots: int, length: int) -> None:
+        self.policy, self.slots = policy, slots
+        self.rows: list[list[int]] = []
+
+    def room(self, running: int) -> int:
+        return self.slots - running
+
+    def start(self, prompts: list[list[int]]) -> Tensor:
+        self.rows += prompts
+        return self._last_states(prompts)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        self.rows = [[*self.rows[parent], token] for parent, token in zip(parents, tokens, strict=True)]
+        return self._last_states(self.rows)
+
+    def clear(self) -> None:
+        self.rows = []
+
+    def _last_states(self, rows: list[list[int]]) -> Tensor:
+        return torch.stack([self.policy.run(self.policy.tensor([row]))[0, -1].clone() for row in rows])

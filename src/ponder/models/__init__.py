@@ -1,0 +1,1 @@
+"""Loading a model, prompting it, and running it over packed sequences."""

@@ -1,0 +1,128 @@
+"""One prompt format for training, evaluation and serving."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ponder.core.errors import PonderError
+from ponder.core.records import THINK_CLOSE, THINK_OPEN, Message, Problem, Reply, Trace
+
+ANSWER_CLOSE = "</answer>"
+PLAIN = (
+    "Below, a user asks a question and an assistant solves it. The assistant works the problem out between "
+    "<think> and </think>, and then gives only the result between <answer> and </answer>.\n"
+    "User: {question}\nAssistant:"
+)
+_MARK = "ponder0marker"
+
+
+class ChatFormat:
+    """Turns messages into ids and ids into replies.
+
+    The format is kept as the tokenizer's chat template, so a saved model prompts the same way in other tools.
+    """
+
+    def __init__(
+        self, tokenizer: Any, template: str = "auto", system: str | None = None, eos: Iterable[int] = ()
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.system = system
+        if template == "chat" and not tokenizer.chat_template:
+            raise PonderError("This model has no chat template. Use --template plain, or name a file.")
+        if template not in ("auto", "chat") or not tokenizer.chat_template:
+            self._adopt(PLAIN if template in ("auto", "plain") else _read_template(template))
+
+        question = [{"role": "user", "content": _MARK}]
+        _, found, tail = self.render(question).rpartition(_MARK)
+        if not found:
+            raise PonderError("The template leaves the question out. It needs {question}, or Jinja's messages.")
+        self.opens_thinking = tail.rfind(THINK_OPEN) > tail.rfind(THINK_CLOSE)
+        self.end_id = self._end_of_turn()
+        self.stop_ids = sorted({self.end_id, tokenizer.eos_token_id, *eos} - {None})
+        # A base model does not know when its turn is over.
+        self.stop_text = ANSWER_CLOSE if ANSWER_CLOSE in str(tokenizer.chat_template) else None
+
+    def render(self, messages: list[Message], *, reply_next: bool = True) -> str:
+        if self.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        try:
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply_next)
+        except TemplateError as error:
+            raise PonderError(f"The chat template failed: {error}") from error
+        return str(text)
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        return self._encode(self.render(messages))
+
+    def completion(self, messages: list[Message], response: str) -> list[int]:
+        """The ids that follow the prompt when a model gives this response and ends its turn.
+
+        The response bypasses the template, since many templates delete an assistant's reasoning.
+        """
+        prompt, response = self.render(messages), response.strip()
+        if self.opens_thinking:
+            response = response.removeprefix(THINK_OPEN).lstrip()
+            if THINK_CLOSE not in response:
+                response = f"{THINK_CLOSE}\n\n{response}"
+        elif THINK_CLOSE in response and THINK_OPEN not in response:
+            response = f"{THINK_OPEN}\n{response}"
+        if prompt.endswith(":"):
+            response = f" {response}"
+        # Some tokenizers spell a word differently at the start of a text, so encode it in place if possible.
+        start, whole = self._encode(prompt), self._encode(prompt + response)
+        return [
+            *(whole[len(start) :] if whole[: len(start)] == start else self._encode(response)),
+            self.end_id,
+        ]
+
+    def reply(self, problem: Problem, trace: Trace) -> Reply:
+        text = self.decode(trace.tokens[:-1] if trace.stop == "eos" else trace.tokens)
+        return Reply(problem, text, trace.tokens, self.opens_thinking, trace.stop != "length")
+
+    def decode(self, tokens: list[int]) -> str:
+        # Special tokens stay: in some vocabularies </think> is one.
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str) -> list[int]:
+        # The template alone decides whether a prompt starts with BOS.
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def _adopt(self, text: str) -> None:
+        tokenizer = self.tokenizer
+        tokenizer.chat_template = _as_jinja(text) if "{question}" in text else text
+        wants_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        if wants_bos and self.prompt([{"role": "user", "content": "a"}])[:1] != [tokenizer.bos_token_id]:
+            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+
+    def _end_of_turn(self) -> int:
+        turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+        _, found, tail = self.render(turn, reply_next=False).rpartition(_MARK)
+        added = self.tokenizer.added_tokens_decoder
+        ends = [token for token in self._encode(tail) if found and token in added and added[token].special]
+        end = ends[0] if ends else self.tokenizer.eos_token_id
+        if end is None:
+            raise PonderError("Neither the template nor the tokenizer has a token that ends a reply.")
+        return int(end)
+
+
+def _read_template(name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig").removesuffix("\n")
+    except (OSError, UnicodeError) as error:
+        raise PonderError(f"--template takes auto, chat, plain or a UTF-8 file: {error}") from error
+
+
+def _as_jinja(text: str) -> str:
+    """A chat template from plain text in which {question} stands for the user's message."""
+    pieces = [json.dumps(piece, ensure_ascii=False) for piece in text.split("{question}")]
+    gap = " " if text.endswith(":") else ""
+    return (
+        "{% for m in messages %}"
+        "{% if m.role == 'user' %}{{ " + " + m.content + ".join(pieces) + " }}"
+        "{% elif m.role == 'assistant' %}{{ '" + gap + "' + m.content + eos_token }}"
+        "{% else %}{{ m.content + '\\n' }}{% endif %}"
+        "{% endfor %}"
+    )

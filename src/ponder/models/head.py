@@ -1,0 +1,56 @@
+"""From hidden states to the distribution over next tokens. The sampler and the trainer share both steps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ponder.core.records import Sampling
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a causal model does after its backbone, apart from it, so that it can run on a few rows at a time."""
+
+    project: Callable[[Tensor], Tensor]
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = self.project(states)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+def candidate_heads(model: Any) -> Iterator[Head]:
+    """The heads that the config allows. It does not say whether a scale multiplies or divides."""
+    config = model.config.get_text_config()
+    names = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+    scales = [scale for name in names if (scale := getattr(config, name, None))]
+    softcap = getattr(config, "final_logit_softcapping", None) or None
+    for scale in [*scales, *(1 / scale for scale in scales), 1.0]:
+        yield Head(model.get_output_embeddings(), scale, softcap)
+
+
+def log_probs(logits: Tensor, sampling: Sampling, keep: Tensor | None = None) -> Tensor:
+    """Log-probabilities after temperature, top-k and top-p.
+
+    `keep` names a token in each row that the filters spare: one that was drawn stays possible, though
+    rounding or an update has since pushed it over the edge.
+    """
+    if sampling.temperature not in (0, 1):
+        logits = logits / sampling.temperature
+    if sampling.top_k or sampling.top_p < 1:
+        top = logits.detach().topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1])).values
+        if sampling.top_p < 1:
+            kept = (top.softmax(-1).cumsum(-1)[:, :-1] < sampling.top_p).sum(-1, keepdim=True)
+            top = top.gather(-1, kept)
+        dropped = logits < top[:, -1:]
+        if keep is not None:
+            dropped.scatter_(-1, keep[:, None], False)
+        logits = logits.masked_fill(dropped, -torch.inf)
+    return logits.log_softmax(-1)

@@ -1,0 +1,111 @@
+"""A loaded model, with the fastest way of running it that is exact."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ponder.core.events import log
+from ponder.models import attention, probe
+from ponder.models.chat import ChatFormat
+from ponder.models.head import Head, candidate_heads
+from ponder.models.tree import merge
+
+
+class Policy:
+    """The one set of weights that both samples and learns."""
+
+    def __init__(self, model: Any, chat: ChatFormat) -> None:
+        self.model = model.eval()  # for good: dropout would part the trainer from the sampler
+        self.chat = chat
+        self.core = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.config = self.core.config.get_text_config()
+        self.device: torch.device = self.core.device
+        self.fallback: str | None = None  # why stock attention runs in place of ponder's, if it does
+        self._stock_attention = self.core.config._attn_implementation
+
+        self.sample = probe.Sample(self.core)
+        self.backbone, self.head = self._split()
+        if reason := probe.obstacle(self.config):
+            self.fall_back(reason)
+        elif self.backbone is self.core:
+            self.fall_back("its output layer cannot run apart from the rest")
+        else:
+            self.core.set_attn_implementation(attention.NAME)
+            if reason := self.sample.fault("packed", self._packed_logits):
+                self.fall_back(reason)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a sequence may have, if the model has such a limit."""
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def fall_back(self, reason: str) -> None:
+        log.warning("%s runs on the slower stock cache: %s.", type(self.core).__name__, reason)
+        self.fallback = reason
+        self.core.set_attn_implementation(self._stock_attention)
+
+    def run(self, tokens: Tensor, **arguments: Any) -> Tensor:
+        """What the head takes, as [batch, tokens, width]."""
+        # A cache made by default would let packed sequences see each other.
+        states: Tensor = self.backbone(input_ids=tokens, **{"use_cache": False, **arguments})[0]
+        return states
+
+    def states(self, sequences: Sequence[list[int]]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        """States as [rows, width], and for each sequence the row of each of its tokens."""
+        if self.fallback:
+            # In a causal model, padding on the right is never seen.
+            width = max(map(len, sequences))
+            padded = [sequence + sequence[-1:] * (width - len(sequence)) for sequence in sequences]
+            rows = [range(i * width, i * width + len(sequence)) for i, sequence in enumerate(sequences)]
+            return self.run(self.tensor(padded)).flatten(0, 1), rows
+        tree = merge(sequences)
+        plan = attention.TreePlan(tree, self.device)
+        states = self.run(self.tensor([tree.tokens]), position_ids=self.tensor([tree.positions]), plan=plan)
+        return states[0], tree.paths
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def fingerprint(self) -> str:
+        """A hash of the template and of a spread of every weight, to tell this model from a changed one."""
+        digest = blake2b(str(self.chat.tokenizer.chat_template).encode(), digest_size=8)
+        for weight in self.model.parameters():
+            digest.update(weight.detach().flatten()[:: weight.numel() // 251 + 1].float().cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def save(self, folder: Path) -> None:
+        """Write what transformers, or peft for an adapter, can load with no help."""
+        generation = self.core.generation_config
+        generation.eos_token_id = self.chat.stop_ids
+        # transformers loads sampling settings without do_sample, but refuses to save them.
+        if any(getattr(generation, name) not in (None, off) for name, off in _SAMPLING_OFF.items()):
+            generation.do_sample = True
+        self.model.save_pretrained(folder)
+        generation.save_pretrained(folder)
+        self.chat.tokenizer.save_pretrained(folder)
+
+    def _split(self) -> tuple[Any, Head]:
+        """The backbone and a head that together give the stock logits; failing that, the whole model."""
+        backbone = self.core.base_model
+        for head in candidate_heads(self.core):
+
+            def logits(sequences: list[list[int]], head: Head = head) -> list[Tensor]:
+                return [head(backbone(input_ids=self.tensor([s]), use_cache=False)[0][0]) for s in sequences]
+
+            if not self.sample.fault("chunked", logits):
+                return backbone, head
+        return self.core, Head(nn.Identity())
+
+    def _packed_logits(self, sequences: list[list[int]]) -> list[Tensor]:
+        states, rows = self.states(sequences)
+        return [self.head(states[list(each)]) for each in rows]
+
+
+_SAMPLING_OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}

@@ -1,0 +1,50 @@
+"""Finding out at load whether a fast path runs a model exactly."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def obstacle(config: Any) -> str | None:
+    """A trait that rules the fast path out, and that a short probe could miss."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "kv_lora_rank", None) or getattr(config, "num_kv_shared_layers", None):
+        return "its keys and values are latent or shared between layers"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in [rope, *rope.values()]:
+        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
+            return "its rotary embedding depends on the sequence's length"
+    return None
+
+
+class Sample:
+    """A few short sequences, two with a common start, and the logits that the stock model gives each alone."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any) -> None:
+        rng = random.Random(0)
+        vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
+        a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
+        self.sequences = [a + b, a + c, d]
+        inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
+        self.logits = [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+        self.tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.15
+
+    @torch.no_grad()
+    def fault(self, path: str, run: Callable[[list[list[int]]], list[Tensor]]) -> str | None:
+        """Why `run` is not the stock model, if it is not. It returns the logits of each sequence's last tokens."""
+        try:
+            pairs = [(got, want[-len(got) :]) for got, want in zip(run(self.sequences), self.logits, strict=True)]
+            error = max(float((got - want).norm() / want.norm()) for got, want in pairs)
+        except NotImplementedError as failure:
+            return str(failure)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # an architecture that we have never seen may fail in any way
+            return f"{path} inference fails with {type(failure).__name__}"
+        return None if error <= self.tolerance else f"{path} logits differ from stock by {error:.2g}"

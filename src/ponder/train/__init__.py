@@ -1,0 +1,1 @@
+"""GRPO and supervised fine-tuning, on one optimiser loop."""

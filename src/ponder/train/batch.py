@@ -1,0 +1,77 @@
+"""Packing sequences into batches by their token count."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ponder.models.device import total_memory
+from ponder.models.policy import Policy
+from ponder.models.tree import shared_length
+
+
+@dataclass(frozen=True)
+class Example:
+    """A reply to learn from. Every token of it has a loss, unless it was forced."""
+
+    prompt: list[int]
+    completion: list[int]
+    forced: Sequence[bool] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.completion
+
+    @property
+    def scored(self) -> list[int]:
+        """The places in the completion that have a loss."""
+        return [place for place in range(len(self.completion)) if not (self.forced and self.forced[place])]
+
+
+def default_batch_tokens(policy: Policy) -> int:
+    """About as many tokens as a quarter of memory holds the activations of. A CPU gains nothing from more."""
+    config = policy.config
+    inner = getattr(config, "intermediate_size", None)
+    per_layer = 12 * config.hidden_size + 4 * (inner if isinstance(inner, int) else 4 * config.hidden_size)
+    per_token = config.num_hidden_layers * per_layer * policy.core.dtype.itemsize
+    most = 16384 if policy.device.type == "cuda" else 2560
+    return int(max(256, min(total_memory(policy.device) // 4 // per_token // 256 * 256, most)))
+
+
+def pack(examples: Sequence[Example], limit: int, policy: Policy) -> list[list[int]]:
+    """The examples' indices, in batches that compute at most `limit` tokens. A longer example goes alone."""
+    if policy.backbone is policy.core:  # it makes all of its logits at once
+        return [[index] for index in range(len(examples))]
+    return _pack_padded(examples, limit) if policy.fallback else _pack_trees(examples, limit)
+
+
+def _pack_trees(examples: Sequence[Example], limit: int) -> list[list[int]]:
+    """A shared prefix counts once, and replies to one prompt stay together if any batch can hold them."""
+    batches: list[list[int]] = [[]]
+    used = 0
+
+    def growth(before: list[int], indices: list[int]) -> int:
+        total, previous = 0, examples[before[-1]].tokens if before else []
+        for tokens in (examples[index].tokens for index in indices):
+            total += len(tokens) - shared_length(previous, tokens)
+            previous = tokens
+        return total
+
+    order = sorted(range(len(examples)), key=lambda index: (examples[index].prompt, examples[index].completion))
+    for _, members in groupby(order, key=lambda index: examples[index].prompt):
+        group = list(members)
+        for unit in [group] if growth([], group) <= limit else [[index] for index in group]:
+            if batches[-1] and used + growth(batches[-1], unit) > limit:
+                batches.append([])
+                used = 0
+            used += growth(batches[-1], unit)
+            batches[-1] += unit
+    return [batch for batch in batches if batch]
+
+
+def _pack_padded(examples: Sequence[Example], limit: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index].tokens)):
+        if not batches or (len(batches[-1]) + 1) * len(examples[batches[-1][0]].tokens) > limit:
+            batches.append([])
+        batches[-1].append(index)
+    return batches

@@ -1,0 +1,49 @@
+"""Resumable state: weights, optimiser moments and how much of each log belongs to them. Nothing is pickled."""
+
+import json
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ponder.core.disk import remove, replacing, writing
+from ponder.core.errors import PonderError
+from ponder.core.run import RunFolder
+from ponder.train.optimiser import Optimiser
+
+
+def save(folder: RunFolder, step: int, optimiser: Optimiser) -> None:
+    """Replace the checkpoint. The old one stands until the new one is whole."""
+    path = folder.path / "checkpoints" / f"step-{step}.safetensors"
+    # Before the first step, the model itself is the state.
+    tensors = {name: tensor.contiguous() for name, tensor in optimiser.tensors().items()} if step else {}
+    with replacing(path) as draft:
+        draft.parent.mkdir(exist_ok=True)
+        save_file(tensors, draft, {"logs": json.dumps(folder.sizes())})
+    with writing(path):
+        # Dot files are drafts that safetensors left behind when it was killed.
+        for other in {*path.parent.glob("step-*"), *path.parent.glob(".tmp*")} - {path}:
+            remove(other)
+
+
+def restore(folder: RunFolder, optimiser: Optimiser) -> int:
+    """Put the weights and the logs back as they were at the latest checkpoint, and return its step."""
+    paths = {int(path.stem.removeprefix("step-")): path for path in folder.path.glob("checkpoints/step-*.safetensors")}
+    if not paths:
+        if (folder.path / "model").exists():
+            raise PonderError(
+                f"{folder.path} has lost its checkpoint, so it cannot be extended. "
+                "Pass it as --model to a run with another --out."
+            )
+        folder.rewind({})
+        return 0
+    step = max(paths)
+    try:
+        with safe_open(paths[step], "pt") as file:
+            for name, tensor in optimiser.tensors().items() if step else ():
+                tensor.copy_(file.get_tensor(name))
+            sizes = json.loads(file.metadata()["logs"])
+    except SafetensorError as error:
+        raise PonderError(f"The checkpoint {paths[step]} is damaged: {error}") from error
+    optimiser.publish()
+    folder.rewind(sizes)
+    return step

@@ -1,0 +1,149 @@
+"""The loop under SFT and GRPO: step, log, evaluate, checkpoint, and pick up where a run left off."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Protocol
+
+from ponder.core.disk import replacing
+from ponder.core.errors import PonderError
+from ponder.core.events import Stepped, Working, log
+from ponder.core.interrupts import Interrupted, deferred_signals
+from ponder.core.records import Group
+from ponder.core.run import Row, RunFolder
+from ponder.core.settings import Training
+from ponder.train import checkpoint
+from ponder.train.optimiser import Optimiser
+from ponder.train.passes import Passes
+from ponder.train.tracking import Track, tracking
+
+SAVE_SECONDS = 300
+
+Tick = Callable[[], None]  # called where work may be abandoned; it raises if the user has asked for that
+Evaluate = Callable[[Tick], tuple[Row, list[Group]]]
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Why a run should go no further."""
+
+    reason: str
+    failed: bool = True
+
+
+class Method(Protocol):
+    passes: Passes
+    optimiser: Optimiser
+    steps: int
+    longest: int  # the most tokens that one sequence can have
+
+    def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
+        """Learn for one step; give its metrics and samples. Once weights have changed, it must not tick."""
+
+    def review(self, history: list[Row]) -> Halt | None:
+        """Whether the metrics so far call for an early end."""
+
+
+class Loop:
+    def __init__(self, method: Method, settings: Training, folder: RunFolder, evaluate: Evaluate | None) -> None:
+        self.method, self.settings, self.folder, self.evaluate = method, settings, folder, evaluate
+        self.step = checkpoint.restore(folder, method.optimiser)
+        self.history = folder.read("metrics")
+        self.evaluations = folder.read("evaluations")
+        self.saved, self.saved_at = folder.sizes(), time.monotonic()
+        self.evaluation_seconds = 0.0
+
+    def run(self, facts: Row) -> Row:
+        """Train to the end, write the model, and return the summary, which begins with `facts`."""
+        if self.step:
+            log.info("Resuming after step %d.", self.step)
+        with deferred_signals() as tick, tracking(self.settings.track, self.folder, self.step) as track:
+            try:
+                halt = self._train(tick, track)
+            except Interrupted:
+                self._save()
+                log.warning("Saved at step %d. Run the same command to resume.", self.step)
+                raise
+            self._save()
+            with replacing(self.folder.path / "model") as draft:
+                self.method.passes.policy.save(draft)
+            summary = self.folder.finish(facts | self._summary(halt))
+        if halt and halt.failed:
+            raise PonderError(f"Stopped at step {self.step}. {halt.reason}")
+        return summary
+
+    def _train(self, tick: Tick, track: Track) -> Halt | None:
+        method, every = self.method, self.settings.save_every
+        # A CPU's passes are too slow to rehearse for nothing, and step 1 is as large unless a sequence is larger.
+        if method.passes.policy.device.type != "cpu" or method.longest > method.passes.batch_tokens:
+            log.info(Working("trying the largest batch"))
+            method.passes.rehearse(method.longest)
+            method.optimiser.discard()
+        while True:
+            halt = method.review(self.history)
+            last = self.step >= method.steps or halt is not None
+            overdue = self.step % every == 0 if every else time.monotonic() - self.saved_at > SAVE_SECONDS
+            if overdue and not (last and not self.evaluate):
+                self._save()
+            if (last or self.step % self._eval_every == 0) and not (halt and halt.failed):
+                self._evaluate(tick, track)
+            if last:
+                return halt
+            if not self.step:
+                self._save()  # the first evaluation, which costs nothing to keep
+            self._step(tick, track)
+
+    def _step(self, tick: Tick, track: Track) -> None:
+        tick()
+        log.info(Working("training", self.step, self.method.steps))
+        began = time.monotonic()
+        metrics, groups = self.method.step(self.step + 1, tick)
+        self.step += 1
+        self.history.append({"step": self.step, "seconds": time.monotonic() - began, **metrics})
+        self.folder.append_groups(groups, "train", self.step)
+        self.folder.append("metrics", self.history[-1:])
+        track(self.step, self.history[-1])
+
+        left = self.method.steps - self.step
+        seconds = left * fmean(row["seconds"] for row in self.history[-10:])
+        log.info(
+            Stepped(
+                self.history[-1],
+                self.method.steps,
+                seconds + (left // self._eval_every + 1) * self.evaluation_seconds,
+            )
+        )
+
+    def _evaluate(self, tick: Tick, track: Track) -> None:
+        if not self.evaluate or (self.evaluations and self.evaluations[-1]["step"] == self.step):
+            return
+        log.info(Working("evaluating", self.step, self.method.steps))
+        began = time.monotonic()
+        result, groups = self.evaluate(tick)
+        self.evaluation_seconds = time.monotonic() - began
+        self.evaluations.append({"step": self.step, **result})
+        self.folder.append_groups(groups, "eval", self.step)
+        self.folder.append("evaluations", self.evaluations[-1:])
+        track(self.step, {f"eval/{name}": value for name, value in result.items()})
+
+    def _save(self) -> None:
+        if self.folder.sizes() != self.saved:
+            log.info(Working("saving", self.step, self.method.steps))
+            checkpoint.save(self.folder, self.step, self.method.optimiser)
+            self.saved, self.saved_at = self.folder.sizes(), time.monotonic()
+
+    @property
+    def _eval_every(self) -> int:
+        return self.settings.eval_every or max(10, -(-self.method.steps // 4))
+
+    def _summary(self, halt: Halt | None) -> Row:
+        return {
+            "model": str(self.folder.path / "model"),
+            "steps": self.step,
+            "stopped": halt.reason if halt else None,
+            "seconds": sum(row["seconds"] for row in self.history),
+            "skipped_updates": sum(row["skipped_updates"] for row in self.history),
+            "last_step": self.history[-1],
+            "evaluations": self.evaluations,
+        }

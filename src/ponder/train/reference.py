@@ -1,0 +1,30 @@
+"""The policy that the KL term measures against."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ponder.models.policy import Policy
+
+
+class Reference:
+    """The trainable weights as they were at the start.
+
+    Frozen weights are shared, so with LoRA this is a small copy. Switching the adapter off instead would
+    give the wrong policy for an adapter that had been trained before.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.weights = list(policy.trainable().values())
+        self.aside = [weight.detach().clone() for weight in self.weights]
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, weight in enumerate(self.weights):
+            weight.data, self.aside[index] = self.aside[index], weight.data

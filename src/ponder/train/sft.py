@@ -1,0 +1,70 @@
+"""One step of supervised fine-tuning: the mean negative log-likelihood of the replies' tokens."""
+
+import math
+from collections.abc import Sequence
+
+from ponder.core.errors import PonderError
+from ponder.core.events import log
+from ponder.core.records import Group, Problem, Sampling
+from ponder.core.run import Row
+from ponder.core.settings import SftSettings
+from ponder.models.policy import Policy
+from ponder.train import diagnosis
+from ponder.train.batch import Example, default_batch_tokens
+from ponder.train.loop import Halt, Tick
+from ponder.train.optimiser import Optimiser
+from ponder.train.order import choose
+from ponder.train.passes import Passes
+
+
+def encode_traces(policy: Policy, problems: Sequence[Problem], max_length: int) -> list[Example]:
+    """The traces that fit. Cutting one would lose its answer, so the rest are left out."""
+    limit, cure = max_length, "Raise --max-length"
+    if policy.context and policy.context < limit:
+        limit, cure = policy.context, "That is all the model holds"
+    chat = policy.chat
+    examples = (Example(chat.prompt(p.messages), chat.completion(p.messages, p.response or "")) for p in problems)
+    kept = [example for example in examples if len(example.tokens) <= limit]
+    if not kept:
+        raise PonderError(f"Every trace is longer than {limit} tokens. {cure}.")
+    if dropped := len(problems) - len(kept):
+        log.warning("Left out %d of %d traces longer than %d tokens. %s.", dropped, len(problems), limit, cure)
+    return kept
+
+
+class Sft:
+    def __init__(self, settings: SftSettings, policy: Policy, examples: Sequence[Example]) -> None:
+        assert settings.steps and settings.lr, "settings must be resolved"
+        self.settings, self.examples, self.steps, self.lr = settings, examples, settings.steps, settings.lr
+        self.longest = max(len(example.tokens) for example in examples)
+        self.passes = Passes(policy, Sampling(self.longest), settings.batch_tokens or default_batch_tokens(policy))
+        self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
+
+    def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
+        size = len(self.examples)
+        indices = choose(size, min(self.settings.batch_size, size), number, self.settings.seed)
+        examples = [self.examples[index] for index in indices]
+        tokens = sum(len(example.completion) for example in examples)
+        loss = -float(self.passes.run(examples, lambda log_probs, _: -log_probs.sum() / tokens, tick).mean())
+        lr = self.lr * (cosine(number, self.steps) if self.settings.schedule == "cosine" else 1)
+        norm = self.optimiser.update(lr)
+        return {
+            "reward": None,
+            "accuracy": None,
+            "completion_tokens": tokens / len(examples),
+            "loss": loss if math.isfinite(loss) else None,
+            "lr": lr,
+            "grad_norm": norm,
+            "skipped_updates": int(norm is None),
+        }, []
+
+    def review(self, history: list[Row]) -> Halt | None:
+        return diagnosis.diverged(history)
+
+
+def cosine(step: int, steps: int) -> float:
+    """The share of the learning rate at a step, counted from 1: up over the first 5%, then down to a tenth."""
+    warm_up = math.ceil(steps / 20)
+    if step <= warm_up:
+        return step / warm_up
+    return 0.55 + 0.45 * math.cos(math.pi * (step - warm_up) / (steps - warm_up))
