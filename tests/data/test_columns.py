@@ -51,16 +51,12 @@ def test_a_wrong_name_gets_the_nearest(write, columns, message):
 
 
 def test_only_what_is_needed_is_required(write):
-    source = write(
-        [{"question": "q", "answer": None, "response": {"odd": 1}}, {"question": "r", "answer": 1}]
-    )
+    source = write([{"question": "q", "answer": None, "response": {"odd": 1}}, {"question": "r", "answer": 1}])
     assert [problem.gold for problem in load_problems(source, need=["question"])] == [None, "1"]
 
 
 def test_an_instruction_keeps_its_input(write):
-    [problem] = load_problems(
-        write([{"instruction": "Add.", "input": "2, 2", "output": "It is 4."}]), need=SFT
-    )
+    [problem] = load_problems(write([{"instruction": "Add.", "input": "2, 2", "output": "It is 4."}]), need=SFT)
     assert (problem.messages, problem.response) == ([turn("user", "Add.\n\n2, 2")], "It is 4.")
     assert problem.gold is None
 
@@ -221,9 +217,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
-)
+@settings(derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck))
 @given(
     rows=st.lists(st.dictionaries(NAMES, VALUES, max_size=3), max_size=3),
     need=st.sampled_from([("question", "gold"), ("question",), SFT, GRADE]),
@@ -238,3 +232,9 @@ def test_any_rows_give_whole_problems_or_a_message(write, rows, need):
             assert "gold" not in need or problem.gold
             assert "response" not in need or problem.response is not None
             assert "question" not in need or problem.messages[-1]["role"] == "user"
+
+
+def test_an_unreadable_conversation_is_not_graded_as_an_empty_reply(write):
+    source = write([{"messages": messages, "answer": 4} for messages in (CHAT, [turn("robot", "q"), CHAT[2]])])
+    with pytest.raises(PonderError, match="line 2"):
+        load_problems(source, need=GRADE)

@@ -182,9 +182,7 @@ FORMATS = {
 def test_limits_hold_in_every_format(write, monkeypatch, name, limit, value, message):
     source = write(FORMATS[name]([{"question": "a\n" * 1000, "answer": "1"}] * 5), name)
     assert len(load_problems(source)) == 5
-    for module in [
-        m for key, m in sys.modules.items() if key.startswith("ponder.data.") and hasattr(m, limit)
-    ]:
+    for module in [m for key, m in sys.modules.items() if key.startswith("ponder.data.") and hasattr(m, limit)]:
         monkeypatch.setattr(module, limit, value)
     with pytest.raises(PonderError, match=f"limit of .*{message}"):
         load_problems(source)

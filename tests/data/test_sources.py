@@ -60,8 +60,11 @@ def test_a_data_set_has_configs_and_splits(folder, source, split, gold):
 
 
 def test_a_data_set_of_tables_keeps_its_text(write):
-    write("question,answer\nq,025\nr,None\n", "sums/test.csv")
+    write("question;answer\nq;025\nr;None\n", "sums/test.csv")
+    write("question,answer\nq,1,2\n", "sums/train.csv")
     assert [problem.gold for problem in load_problems("sums:test")] == ["025", "None"]
+    with pytest.raises(PonderError, match=r"train\.csv, line 2"):
+        load_problems("sums")
 
 
 def test_a_saved_data_set_loads_in_its_own_order():

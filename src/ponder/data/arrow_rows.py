@@ -1,5 +1,6 @@
 """Rows from Arrow data: Parquet files and what the datasets library loads."""
 
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -15,7 +16,10 @@ BATCH_ROWS = 64  # small, because a compressed file's true size shows only as it
 
 def read_parquet(file: IO[bytes]) -> Iterator[Row]:
     try:
-        parquet = pq.ParquetFile(file)
+        # A copy that Arrow owns: given a Python file, its threads now and then abort the process at exit.
+        copy = pa.BufferOutputStream()
+        shutil.copyfileobj(file, copy)
+        parquet = pq.ParquetFile(copy.getvalue())
         about = parquet.metadata
         check_count(about.num_rows)
         check_size(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))

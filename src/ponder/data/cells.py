@@ -32,9 +32,7 @@ def as_text(value: object) -> str:
     if isinstance(value, float):
         return re.sub(r"\.0+$", "", value.text if isinstance(value, Written) else repr(value))
     if isinstance(value, list | dict | bytes):
-        kind = (
-            "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
-        )
+        kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
         raise ValueError(f"it holds {kind} where text is expected")
     return str(value)
 
@@ -119,7 +117,5 @@ def as_choices(value: Any) -> Mapping[str, str]:
     if not isinstance(value, list) or len(value) > len(ascii_uppercase):
         raise ValueError("it is not a list of at most 26 choices")
     choices = dict(zip(ascii_uppercase, map(as_text, value), strict=False))
-    bare = {
-        letter: re.sub(rf"^(\(?{letter}\)|{letter}[.:] )\s*", "", text) for letter, text in choices.items()
-    }
+    bare = {letter: re.sub(rf"^(\(?{letter}\)|{letter}[.:] )\s*", "", text) for letter, text in choices.items()}
     return bare if all(bare[letter] != choices[letter] for letter in choices) else choices

@@ -53,9 +53,7 @@ def _find_header(head: str, known: Collection[str]) -> tuple[str, int]:
         names = {plain_name(cell) for cell in cells if cell.strip()}
         return sum(name in known for name in names), len(names) > 1, -index, len(cells)
 
-    candidates = [
-        (delimiter, index) for index, line in enumerate(lines) if line.strip() for delimiter in _DELIMITERS
-    ]
+    candidates = [(delimiter, index) for index, line in enumerate(lines) if line.strip() for delimiter in _DELIMITERS]
     return max(candidates, key=likeness, default=(",", 0))
 
 

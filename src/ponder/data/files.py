@@ -32,9 +32,7 @@ def read_file(path: Path, known: Collection[str]) -> Iterator[Row]:
             'Save it as UTF-8, which spreadsheets call "CSV UTF-8".'
         ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise PonderError(
-            f"the gzip data is damaged or cut short ({error}). Fetch or pack it again."
-        ) from None
+        raise PonderError(f"the gzip data is damaged or cut short ({error}). Fetch or pack it again.") from None
     except OSError as error:
         raise PonderError(f"{error.strerror or error}.") from None
 

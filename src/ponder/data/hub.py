@@ -1,6 +1,7 @@
 """Rows from the Hugging Face Hub, or from a folder laid out like one of its data sets."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,62 @@ import datasets
 
 from ponder.core.errors import PonderError, suggest
 from ponder.data.arrow_rows import BATCH_ROWS, read_batches
+from ponder.data.files import read_file
 from ponder.data.rows import Row, check_count, check_size
 
 _USUAL_SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
 
 
-def read_hub(name: str, options: list[str], default_split: str) -> Iterator[Row]:
+def read_hub(name: str, options: list[str], default_split: str, known: Collection[str]) -> Iterator[Row]:
     """The rows of one split. `options` is what followed the name: a config, a split, or both."""
     config, split = _config_and_split(options)
+
+    def choose(splits: Mapping[Any, Any]) -> Any:
+        names = list(map(str, splits))
+        wanted = split or (names[0] if len(names) == 1 else default_split)
+        if wanted not in names:
+            raise PonderError(
+                f"it has no split {wanted!r}, only {', '.join(names)}.{suggest(wanted, names)} "
+                f"Name one as in {name}:{config or ''}:{names[0]}."
+            )
+        return splits[wanted]
+
     try:
-        splits = _load(name, config, split or default_split)
+        if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+            saved = datasets.load_from_disk(name)
+            yield from _read_split(choose(saved) if isinstance(saved, dict) else saved)
+            return
+        builder = datasets.load_dataset_builder(name, config)  # since version 4, this runs no remote code
+        if builder.info.splits:  # refuse before downloading, where the card tells
+            declared = choose(builder.info.splits)
+            check_count(declared.num_examples or 0)
+            check_size(declared.num_bytes or 0)
+        if builder.name == "csv":  # the library's guess at types would turn 025 into 25
+            yield from _read_tables(choose(builder.config.data_files), known)
+        else:
+            builder.download_and_prepare()
+            yield from _read_split(choose(builder.as_dataset()))
     except PonderError:
         raise
     except Exception as error:  # datasets passes on whatever its parsers and its HTTP client raise
         raise PonderError(_explain(name, error)) from None
-    if not split:
-        split = next(iter(splits)) if len(splits) == 1 else default_split
-    if split not in splits:
-        raise PonderError(
-            f"it has no split {split!r}, only {', '.join(splits)}.{suggest(split, splits)} "
-            f"Name one as in {name}:{config or ''}:{next(iter(splits))}."
-        )
-    check_count(len(splits[split]))
-    check_size(splits[split].data.nbytes)
-    yield from read_batches(splits[split].with_format("arrow").iter(BATCH_ROWS))
+
+
+def _read_split(split: datasets.Dataset) -> Iterator[Row]:
+    check_count(len(split))
+    check_size(split.data.nbytes)
+    return read_batches(split.with_format("arrow").iter(BATCH_ROWS))
+
+
+def _read_tables(addresses: list[str], known: Collection[str]) -> Iterator[Row]:
+    paths = [Path(datasets.DownloadManager().download(address)) for address in addresses]
+    check_size(sum(path.stat().st_size for path in paths))
+    for address, path in zip(addresses, paths, strict=True):
+        try:
+            for row in read_file(path, known):
+                yield replace(row, place=f"{Path(address).name}, {row.place}")
+        except PonderError as error:
+            raise PonderError(f"{Path(address).name}: {error}") from None
 
 
 def _config_and_split(options: list[str]) -> tuple[str | None, str | None]:
@@ -43,24 +76,6 @@ def _config_and_split(options: list[str]) -> tuple[str | None, str | None]:
         case [config, split]:
             return config or None, split or None
     raise PonderError("a data set is named as ID, ID:SPLIT, ID:CONFIG or ID:CONFIG:SPLIT.")
-
-
-def _load(name: str, config: str | None, split: str) -> dict[str, Any]:
-    """Every split by name. Since version 4, datasets runs no code from a data set's repository."""
-    if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
-        saved = datasets.load_from_disk(name)
-        return saved if isinstance(saved, dict) else {"train": saved}
-    builder = datasets.load_dataset_builder(name, config)
-    if declared := (builder.info.splits or {}).get(split):  # refuse before downloading, where the card tells
-        check_count(declared.num_examples or 0)
-        check_size(declared.num_bytes or 0)
-    builder.download_and_prepare()
-    splits = builder.as_dataset()
-    if builder.name == "csv":  # its guess at types turns 025 into 25 and None into nothing
-        names = next(iter(splits.values())).column_names
-        text = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
-        splits = datasets.load_dataset(name, config, features=text, keep_default_na=False)
-    return {str(key): rows for key, rows in splits.items()}
 
 
 def _explain(name: str, error: Exception) -> str:

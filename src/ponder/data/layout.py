@@ -135,18 +135,14 @@ class _Columns:
         if spellings := self.spellings.get(plain_name(column)):
             return _only(role, spellings)
         nearest = suggest(column, [*self.names, *self.examples])
-        raise PonderError(
-            f"there is no column {column!r} (--columns {role}={column}).{nearest} {self._list()}"
-        )
+        raise PonderError(f"there is no column {column!r} (--columns {role}={column}).{nearest} {self._list()}")
 
     def usual(
         self, role: str, names: Iterable[str], taken: Collection[str], fits: Callable[[Any], bool] | None
     ) -> str | None:
         """The first column with one of these names. An empty one counts only if none has a value."""
         found = [[c for c in self.spellings.get(plain_name(name), ()) if c not in taken] for name in names]
-        filled = [
-            [c for c in same if c in self.examples and (not fits or fits(self.examples[c]))] for same in found
-        ]
+        filled = [[c for c in same if c in self.examples and (not fits or fits(self.examples[c]))] for same in found]
         return next((_only(role, same) for same in (filled if fits else filled + found) if same), None)
 
     def missing(self, role: str) -> PonderError:

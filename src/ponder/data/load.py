@@ -56,9 +56,7 @@ def load_problems(
 
 def _load_task(name: str, split: str, seed: int, need: Collection[Need]) -> list[Problem]:
     if split not in ("train", "test"):
-        raise PonderError(
-            f"a built-in task has the splits train and test.{suggest(split, ['train', 'test'])}"
-        )
+        raise PonderError(f"a built-in task has the splits train and test.{suggest(split, ['train', 'test'])}")
     problems = TASKS[name].problems("train" if split == "train" else "test", seed)
     if "response" in need and any(problem.response is None for problem in problems):
         raise PonderError("this task has no worked traces. Choose another task, or a file with responses.")
@@ -74,7 +72,7 @@ def _read(source: str, split: Split, known: Collection[str]) -> Iterator[Row]:
     if name and (path.is_dir() or _is_hub_id(name)):
         from ponder.data.hub import read_hub  # datasets is slow to import
 
-        return read_hub(str(path), options, split)
+        return read_hub(str(path), options, split, known)
     if path.is_file():
         raise PonderError(f"a file has no configs or splits. Name it as {name}.")
     raise PonderError(
@@ -129,9 +127,7 @@ def _convert(
         except ValueError as error:
             faults.append(f"{row.place}: {error}")
     if not problems:
-        raise PonderError(
-            f"{_report(faults, len(rows))}\nIf the wrong column was read, choose with --columns."
-        )
+        raise PonderError(f"{_report(faults, len(rows))}\nIf the wrong column was read, choose with --columns.")
     if faults and not skip_bad_rows:
         raise PonderError(f"{_report(faults, len(rows))}\nCorrect the data, or pass --skip-bad-rows.")
     if faults:

@@ -39,16 +39,16 @@ class ProblemReader:
     """Reads the rows of one source. What a single row leaves ambiguous, its whole column settles."""
 
     def __init__(self, rows: Sequence[Row], layout: Layout, need: Collection[Need]) -> None:
-        self.layout, self.need = layout, need
+        self.layout, self.need = layout, set(need)
+        if "response" in need and layout.response is None:
+            self.need.add("question")  # the replies are in the conversations, so those must be readable
         self.seen: Counter[str] = Counter()
         answers = []
         for row in rows:
             with suppress(ValueError):
                 answers.append((as_answer(cell(row.cells, layout.answer)), self._choices(row)))
         # Among the choices 1, 2, 3 and 4, the answer 2 may be an index or the text.
-        self.choose = max(
-            _WAYS_TO_CHOOSE, key=lambda way: sum(bool(way(*pair)) for pair in answers if pair[1])
-        )
+        self.choose = max(_WAYS_TO_CHOOSE, key=lambda way: sum(bool(way(*pair)) for pair in answers if pair[1]))
         # Beside formulas or decimal points, 2,5 is two answers. Among bare numbers it may be 2.5.
         self.bare_numbers = not any(re.search(r"\\|^-?\d+\.\d{1,2}$", answer) for answer, _ in answers)
 
@@ -66,9 +66,7 @@ class ProblemReader:
         if self.seen[name] > 1:
             name += f"-{self.seen[name]}"
         if len(replies) > 1 and "response" in self.need:
-            return [
-                Problem(f"{name}/{n}", messages, gold, r, columns=row.cells) for n, r in enumerate(replies, 1)
-            ]
+            return [Problem(f"{name}/{n}", messages, gold, r, columns=row.cells) for n, r in enumerate(replies, 1)]
         return [Problem(name, messages, gold, replies[0] if len(replies) == 1 else None, columns=row.cells)]
 
     def _optional(self, part: Need, read: Callable[[], T]) -> T | None:
@@ -103,9 +101,7 @@ class ProblemReader:
         if messages[-1]["content"].rstrip(":").casefold() in ("total", "totals", "grand total"):
             raise ValueError("it is a spreadsheet's row of totals, not a problem")
         if choices := self._choices(row):
-            messages[-1]["content"] += "\n" + "".join(
-                f"\n{letter}. {text}" for letter, text in choices.items()
-            )
+            messages[-1]["content"] += "\n" + "".join(f"\n{letter}. {text}" for letter, text in choices.items())
         if messages[0]["role"] != "system" and (system := self._read(row, layout.system, as_text)):
             messages.insert(0, {"role": "system", "content": system})
         return messages, last_turn
@@ -115,7 +111,7 @@ class ProblemReader:
         if not any(replies):
             replies = [last_turn] if last_turn else replies
         # To a grader an empty reply is a wrong one. To anyone else it is a missing one.
-        if not {"gold", "response"} <= set(self.need) and not (replies := list(filter(None, replies))):
+        if not {"gold", "response"} <= self.need and not (replies := list(filter(None, replies))):
             raise ValueError(f"the response ({self.layout.response or self.layout.question!r}) is empty")
         if len(replies) == 1 and isinstance(reasoning := cell(row.cells, self.layout.reasoning), str):
             return [with_reasoning(replies[0], reasoning.strip())]
@@ -144,7 +140,5 @@ class ProblemReader:
         """Only what a reply marks as its answer, or a reply of one word: a sentence is no gold."""
         closing = replies[0].rpartition(THINK_CLOSE)[2].strip() if len(replies) == 1 else ""
         if not _MARKED_ANSWER.search(closing) and len(closing.split(maxsplit=1)) != 1:
-            raise ValueError(
-                "there is no answer column, and the reply marks no answer with \\boxed{} or ####"
-            )
+            raise ValueError("there is no answer column, and the reply marks no answer with \\boxed{} or ####")
         return read_gold(closing)

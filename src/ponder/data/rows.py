@@ -49,9 +49,7 @@ def length(value: object) -> int:
 
 def check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise PonderError(
-            f"it holds more than the limit of {MAX_FILE_BYTES / 2**30:g} GiB. Use a part of it."
-        )
+        raise PonderError(f"it holds more than the limit of {MAX_FILE_BYTES / 2**30:g} GiB. Use a part of it.")
 
 
 def check_count(rows: int) -> None:
@@ -60,9 +58,7 @@ def check_count(rows: int) -> None:
 
 
 def too_long(place: str) -> PonderError:
-    return PonderError(
-        f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters a row. Shorten or remove it."
-    )
+    return PonderError(f"{place} is longer than the limit of {MAX_ROW_CHARS:,} characters a row. Shorten or remove it.")
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:

@@ -46,10 +46,19 @@ def without(problems: Iterable[Problem], held_out: Iterable[Problem]) -> list[Pr
     return [problem for problem in problems if _key(problem) not in keys]
 
 
-def fingerprint(problems: Iterable[Problem]) -> str:
+def fingerprint(problems: Sequence[Problem]) -> str:
     """A short hash of all that a run sees of these problems, their order included."""
     hashed = blake2b(digest_size=8)
+    rows: dict[int, str] = {}  # the replies of one row share its columns, which hold all those replies
     for problem in problems:
-        content = [problem.messages, problem.gold, problem.response, problem.checker, problem.columns]
-        hashed.update(json.dumps(content, sort_keys=True, default=str).encode())
+        if id(problem.columns) not in rows:
+            rows[id(problem.columns)] = digest(json.dumps(problem.columns, sort_keys=True, default=str))
+        content = [
+            problem.messages,
+            problem.gold,
+            problem.response,
+            problem.checker,
+            rows[id(problem.columns)],
+        ]
+        hashed.update(json.dumps(content, sort_keys=True).encode())
     return hashed.hexdigest()
