@@ -77,11 +77,12 @@ def train(
     contents = {"model": method.passes.policy.fingerprint(), "data": fingerprint(problems)}
     if evaluate:
         contents["eval_data"] = fingerprint([each.problem for each in evaluate.problems])
-    folder.begin(fill(settings, batch_tokens=method.passes.batch_tokens), contents)
+    folder.check(settings, contents)
     summary = folder.summary()
     if summary and summary["steps"] == method.steps and not summary["stopped"] and (folder.path / "model").is_dir():
         log.info("The run in %s has already finished.", folder.path)
         return summary
+    folder.begin(fill(settings, batch_tokens=method.passes.batch_tokens), contents)
     log.info(
         "Training on %d problems for %d steps, on %s in %s.",
         used,

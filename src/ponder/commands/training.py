@@ -16,7 +16,7 @@ def grpo(settings: GrpoSettings) -> Row:
     """Teach a model to reason, by reinforcement learning on problems whose answers can be checked."""
     tracking.require(settings.track)
     rewards = Rewards(settings.reward, settings.reward_weights)
-    need: Need = ("question", "gold") if rewards.needs_gold else ("question",)
+    need: Need = {"question", "gold"} if rewards.needs_gold else {"question"}
     problems, held_out = read(settings, settings.data, need, "train"), read_held_out(settings, need)
 
     from ponder.commands import setup

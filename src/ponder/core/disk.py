@@ -26,9 +26,10 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a place for a file or folder, which takes the name `path` once it is whole and on disk."""
-    draft = path.with_name(path.name + PARTIAL)
+    draft, old = path.with_name(path.name + PARTIAL), path.with_name(f"{path.name}.old{PARTIAL}")
     with writing(path):
         remove(draft)
+        remove(old)
         try:
             yield draft
             for file in draft.rglob("*") if draft.is_dir() else [draft]:
@@ -36,19 +37,15 @@ def replacing(path: Path) -> Iterator[Path]:
                     with file.open("ab") as handle:
                         os.fsync(handle.fileno())
             if path.is_dir():
-                remove(path)
+                path.replace(old)  # a folder that is half deleted must not keep its name
             draft.replace(path)
+            remove(old)
         finally:
             remove(draft)
 
 
 def remove(path: Path) -> None:
-    if not path.is_dir():
-        path.unlink(missing_ok=True)
-    elif path.name.endswith(PARTIAL):
+    if path.is_dir():
         shutil.rmtree(path)
     else:
-        # A folder that is half deleted must not keep its name.
-        doomed = path.with_name(f"{path.name}.old{PARTIAL}")
-        remove(doomed)
-        remove(path.replace(doomed))
+        path.unlink(missing_ok=True)

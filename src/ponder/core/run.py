@@ -32,20 +32,19 @@ class RunFolder:
 
     def begin(self, settings: Settings, contents: Mapping[str, str]) -> None:
         """Record the resolved settings, and hashes of what they name. A used folder must agree with both."""
-        self.check(settings, resolved=True)
-        stored = self._stored().get("run", {}).get("contents", contents)
-        if changed := [flag(name) for name in contents if stored.get(name) != contents[name]]:
+        self.check(settings, contents)
+        if (self.path / "model").exists() and not any(self.path.glob("checkpoints/*.safetensors")):
             raise PonderError(
-                f"The contents of {' and '.join(changed)} have changed since the run in {self.path} began. "
-                "Restore them, or choose another --out."
+                f"{self.path} has lost its checkpoint, so it cannot be extended. "
+                "Pass it as --model to a run with another --out."
             )
         versions = {name: version(name) for name in ("ponder", "torch", "transformers", "peft")}
         run = {"format": FORMAT, "command": self.command, "versions": versions, "contents": dict(contents)}
         with replacing(self.path / "config.toml") as draft:
             draft.write_text(tomli_w.dumps({**_plain(settings), "run": run}), encoding="utf-8")
 
-    def check(self, settings: Settings, *, resolved: bool = False) -> None:
-        """Refuse settings that differ from the folder's. Until they are resolved, those left open are not compared."""
+    def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
+        """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
         if not (old := self._stored()):
             return
         run, new = old.pop("run"), _plain(settings)
@@ -53,13 +52,18 @@ class RunFolder:
             raise PonderError(f"{self.path} holds a run of ponder {run['command']}. Choose another --out.")
         differences = [
             f"  {flag(name)}: was {old.get(name)!r}, now {new.get(name)!r}"
-            for name in (old | new if resolved else new)
+            for name in (new if contents is None else old | new)
             if name not in FREE and old.get(name) != new.get(name)
             if not (name in EXTENDABLE and new.get(name, 0) > old.get(name, 0))
         ]
         if differences:
             lines = [f"{self.path} holds a run with other settings:", *differences]
             raise PonderError("\n".join([*lines, "Repeat its settings to resume it, or choose another --out."]))
+        if changed := [flag(name) for name, digest in (contents or {}).items() if run["contents"].get(name) != digest]:
+            raise PonderError(
+                f"The contents of {' and '.join(changed)} have changed since the run in {self.path} began. "
+                "Restore them, or choose another --out."
+            )
 
     def append(self, log: str, rows: Iterable[Row]) -> None:
         with writing(self._log(log)), self._log(log).open("a", encoding="utf-8") as file:

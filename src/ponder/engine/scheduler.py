@@ -87,10 +87,7 @@ class Engine:
         running = [(index, trace, seed) for index, row in enumerate(rows) for trace, seed in row]
         owners, seeds, places = self.policy.tensor([(i, seed, len(t.tokens)) for i, t, seed in running]).T
         distribution = log_probs(self.policy.head(states), sampling)
-        if sampling.temperature:
-            drawn = draw(distribution, owners, seeds, places)
-        else:
-            drawn = distribution.argmax(-1)[owners]
+        drawn = draw(distribution, owners, seeds, places) if sampling.temperature else distribution.argmax(-1)[owners]
         drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
         chances = distribution[owners, drawn]
         if not chances.isfinite().all():

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
+from transformers.utils.hub import cached_file
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
@@ -76,16 +76,17 @@ def _locate(name: str) -> str:
 
 
 def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    if not find_adapter_config_file(source):
-        model, report = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, **_SAFE)
+    def has(file: str) -> bool:
+        return bool(cached_file(source, file, _raise_exceptions_for_missing_entries=False))
+
+    if not has("adapter_config.json"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, **_SAFE)
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
         return model, AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
     from peft import PeftConfig, PeftModel
-
-    def has(file: str) -> bool:
-        return bool(transformers.utils.cached_file(source, file, _raise_exceptions_for_missing_entries=False))
 
     if not has("adapter_model.safetensors"):
         raise ValueError("it has no adapter_model.safetensors.")

@@ -31,6 +31,8 @@ class Policy:
         self.backbone, self.head = self._split()
         if reason := probe.obstacle(self.config):
             self.fall_back(reason)
+        elif not self.core.is_backend_compatible():
+            self.fall_back("its attention cannot be replaced")
         elif self.backbone is self.core:
             self.fall_back("its output layer cannot run apart from the rest")
         else:

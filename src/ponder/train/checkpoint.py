@@ -29,11 +29,6 @@ def restore(folder: RunFolder, optimiser: Optimiser) -> int:
     """Put the weights and the logs back as they were at the latest checkpoint, and return its step."""
     paths = {int(path.stem.removeprefix("step-")): path for path in folder.path.glob("checkpoints/step-*.safetensors")}
     if not paths:
-        if (folder.path / "model").exists():
-            raise PonderError(
-                f"{folder.path} has lost its checkpoint, so it cannot be extended. "
-                "Pass it as --model to a run with another --out."
-            )
         folder.rewind({})
         return 0
     step = max(paths)

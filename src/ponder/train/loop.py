@@ -84,7 +84,7 @@ class Loop:
             halt = method.review(self.history)
             last = self.step >= method.steps or halt is not None
             overdue = self.step % every == 0 if every else time.monotonic() - self.saved_at > SAVE_SECONDS
-            if overdue and not (last and not self.evaluate):
+            if overdue:
                 self._save()
             if (last or self.step % self._eval_every == 0) and not (halt and halt.failed):
                 self._evaluate(tick, track)

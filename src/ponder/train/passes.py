@@ -84,7 +84,7 @@ class Passes:
             values = values.index_select(0, prediction_of[inside] - start)
             result[places[inside]] = values.detach()
             if objective:
-                objective(values, places[inside]).backward()  # type: ignore[no-untyped-call]
+                objective(values, places[inside]).backward()
                 gradients.append(chunk.grad)
         if objective:
-            inputs.backward(torch.cat(gradients))  # type: ignore[no-untyped-call, arg-type]
+            inputs.backward(torch.cat(gradients))  # type: ignore[arg-type]

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint setup
+
+demo: .venv/installed
+	.venv/bin/ponder demo --out runs/demo
+
+test: .venv/installed-dev
+	.venv/bin/pytest
+
+lint: .venv/installed-dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+setup: .venv/installed-dev
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,120 @@
+"""Whichever path runs a model, its numbers are those of stock transformers."""
+
+import random
+
+import pytest
+import tiny
+import torch
+
+from ponder.core.records import Sampling
+from ponder.engine import Engine, Request
+from ponder.engine.pooled import PooledDecoder
+from ponder.engine.stock import StockDecoder, UncachedDecoder
+from ponder.models.chat import ChatFormat
+from ponder.models.load import load_policy
+from ponder.models.policy import Policy
+from ponder.train.batch import Example
+from ponder.train.passes import Passes
+
+each_model = pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
+
+
+def tokens(rng, count):
+    return [rng.randrange(6, 260) for _ in range(count)]
+
+
+def assert_samples_as_stock(engine, stock, tolerance=2e-4):
+    rng = random.Random(0)
+    start = tokens(rng, 4)
+    requests = [Request(start + tokens(rng, n), range(3 * n, 3 * n + 3)) for n in (1, 17, 6, 11)]
+    groups = engine.generate(requests, Sampling(24, temperature=0.7))
+    assert len({len(trace.tokens) for group in groups for trace in group}) > 2
+    for trace in (trace for group in groups for trace in group):
+        expected = tiny.stock_log_probs(stock, trace.prompt, trace.tokens, 0.7)
+        torch.testing.assert_close(torch.tensor(trace.logprobs), expected.detach(), atol=tolerance, rtol=0)
+
+
+def assert_trains_as_stock(policy, stock, lengths=(3, 30, 14)):
+    rng = random.Random(1)
+    prompts, start = [tokens(rng, 9), tokens(rng, 15)], tokens(rng, 2)
+    examples = [Example(prompt, start + tokens(rng, n)) for prompt in prompts for n in lengths]
+    got = Passes(policy, Sampling(1), 2000).run(examples, lambda values, _: values.sum())
+    expected = torch.cat([tiny.stock_log_probs(stock, each.prompt, each.completion) for each in examples])
+    expected.sum().backward()
+    torch.testing.assert_close(got, expected.detach(), atol=2e-4, rtol=0)
+    for ours, theirs in zip(policy.model.parameters(), stock.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm() + 1e-4
+
+
+@each_model
+def test_sampling(name, caplog):
+    engine = Engine(tiny.policy(name, eos=range(6, 26)), kv_bytes=100_000)
+    assert engine.slots(45) < 12
+    assert engine.decoder_kind is (PooledDecoder if name in tiny.FAST else StockDecoder)
+    assert caplog.text.count("runs on the slower stock cache: it") == (name in tiny.STOCK)
+    assert_samples_as_stock(engine, tiny.model(name))
+
+
+@each_model
+def test_training(name):
+    assert_trains_as_stock(tiny.policy(name), tiny.model(name))
+
+
+@pytest.mark.parametrize("name", ["llama", "sliding", "soft-capped"])
+def test_training_on_runs_longer_than_a_block(name):
+    assert_trains_as_stock(tiny.policy(name), tiny.model(name), lengths=(300, 5, 270, 130))
+
+
+def test_state_that_bypasses_attention_is_caught_by_the_probe_alone():
+    def leaky():
+        model = tiny.model()
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+        return model
+
+    policy = Policy(leaky(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    assert "packed logits differ" in policy.fallback
+    engine = Engine(policy)
+    assert engine.decoder_kind is UncachedDecoder
+    assert_samples_as_stock(engine, leaky())
+    assert_trains_as_stock(policy, leaky())
+
+
+def test_an_unknown_head_is_caught_by_the_probe():
+    def squashed():
+        def squash(module, inputs, output):
+            output.logits = output.logits.tanh()
+
+        model = tiny.model()
+        model.register_forward_hook(squash)
+        return model
+
+    policy = Policy(squashed(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    assert "output layer" in policy.fallback
+    assert_samples_as_stock(Engine(policy), squashed())
+    assert_trains_as_stock(policy, squashed())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_real_model_takes_the_fast_path(dtype):
+    assert Engine(load_policy(tiny.REAL, torch.device("cpu"), dtype)).decoder_kind is PooledDecoder
+
+
+def test_a_real_model_answers_as_generate_does():
+    from transformers import AutoModelForCausalLM
+
+    policy = load_policy(tiny.REAL, torch.device("cpu"))
+    questions = ["What is the capital of France?", "Say hello in one word."]
+    prompts = [policy.chat.prompt([{"role": "user", "content": question}]) for question in questions]
+    groups = Engine(policy).generate([Request(prompt, [0]) for prompt in prompts], Sampling(12, temperature=0))
+    stock = AutoModelForCausalLM.from_pretrained(tiny.REAL, dtype=torch.float32)
+    for prompt, [trace] in zip(prompts, groups, strict=True):
+        assert prompt + trace.tokens == stock.generate(torch.tensor([prompt]), max_new_tokens=12)[0].tolist()
+    assert groups[0][0].stop == "eos"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", tiny.FAST)
+def test_sampling_on_a_gpu(name):
+    policy = Policy(tiny.model(name).cuda(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    assert_samples_as_stock(Engine(policy), tiny.model(name), tolerance=2e-3)
+    assert policy.fallback is None

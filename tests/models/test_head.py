@@ -1,0 +1,21 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from ponder.core.records import Sampling
+from ponder.models.head import log_probs
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 7, 999])
+@pytest.mark.parametrize("top_p", [1.0, 0.9, 0.05])
+def test_filters_match_transformers(top_k, top_p):
+    logits = torch.randn(20, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    expected = logits
+    for warper in (TemperatureLogitsWarper(0.6), TopKLogitsWarper(top_k or 50), TopPLogitsWarper(top_p)):
+        expected = warper(None, expected)
+    torch.testing.assert_close(log_probs(logits, Sampling(1, 0.6, top_p, top_k)), expected.log_softmax(-1))
+
+
+def test_a_drawn_token_is_never_filtered_out():
+    values = log_probs(torch.tensor([[3.0, 2.0, 1.0]]), Sampling(1, top_k=1), keep=torch.tensor([2]))
+    assert values.isfinite().tolist() == [[True, False, True]]

@@ -1,0 +1,61 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from ponder import PonderError
+from ponder.models.device import choose_device
+from ponder.models.load import load_policy
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def test_pickled_weights_are_not_opened(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(PonderError, match="safetensors"):
+        load_policy(str(folder), CPU)
+
+
+def test_a_models_own_code_is_not_run(folder):
+    (folder / "mine.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.C", "AutoModelForCausalLM": "mine.M"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(PonderError, match="custom code"):
+        load_policy(str(folder), CPU)
+    assert not (folder / "ran").exists()
+
+
+def test_missing_weights_are_not_made_up(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(PonderError, match=r"lm_head\.weight"):
+        load_policy(str(folder), CPU)
+
+
+def test_a_model_whose_sampling_defaults_contradict_each_other_can_still_be_saved(folder, tmp_path):
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.7, "eos_token_id": [1, 9]}))
+    load_policy(str(folder), CPU).save(tmp_path / "saved")
+    assert load_policy(str(tmp_path / "saved"), CPU).chat.stop_ids == [1, 2, 9]
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "cpu:x"])
+def test_an_absent_device_is_named(name):
+    with pytest.raises(PonderError, match=name):
+        choose_device(name)
+
+
+def test_a_soft_capped_model_keeps_its_cap(tmp_path):
+    policy = load_policy(tiny.save(tmp_path, "soft-capped"), CPU)
+    assert policy.fallback is None
+    expected = tiny.model("soft-capped")(torch.tensor([policy.sample.sequences[0]])).logits[0]
+    torch.testing.assert_close(policy.sample.logits[0], expected)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from ponder.train.optimiser import Optimiser
+from ponder.train.order import choose
+from ponder.train.sft import cosine
+
+
+def test_a_hundred_tiny_steps_in_bfloat16_track_float32():
+    start = (0.02 * torch.randn(500, generator=torch.Generator().manual_seed(0))).bfloat16()
+    low, high = nn.Parameter(start.clone()), nn.Parameter(start.float())
+    ours, plain = Optimiser({"w": low}, 1e9), torch.optim.AdamW([high], 1e-6, weight_decay=0)
+    for _ in range(100):
+        (low.sum() + high.sum()).backward()
+        ours.update(1e-6)
+        plain.step()
+        plain.zero_grad()
+    torch.testing.assert_close(ours.masters["w"], high.detach(), atol=1e-8, rtol=0)
+    assert torch.equal(low, ours.masters["w"].bfloat16())
+    assert (low != start).float().mean() > 0.8
+
+
+def test_bfloat16_gradients_add_up_in_float32():
+    weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    optimiser = Optimiser({"w": weight}, 1e9)
+    for _ in range(1000):
+        weight.sum().backward()
+    assert optimiser.update(1e-6) == 1000
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad):
+    weight = nn.Parameter(torch.ones(3))
+    optimiser = Optimiser({"w": weight}, 1.0)
+    before = {name: tensor.clone() for name, tensor in optimiser.tensors().items()}
+    (weight * bad).sum().backward()
+    assert optimiser.update(0.1) is None
+    torch.testing.assert_close(optimiser.tensors(), before)
+    assert weight.grad is None
+
+
+@given(st.integers(1, 12), st.integers(1, 15), st.integers(0, 5))
+def test_every_epoch_has_every_item_once_across_step_boundaries(size, count, seed):
+    stream = [index for step in range(1, size + 1) for index in choose(size, count, step, seed)]
+    assert all(sorted(stream[at : at + size]) == list(range(size)) for at in range(0, len(stream), size))
+
+
+def test_the_cosine_schedule():
+    assert [cosine(step, 40) for step in (1, 2, 21, 40)] == pytest.approx([0.5, 1, 0.55, 0.1])
+    assert cosine(1, 1) == 1
