@@ -11,6 +11,7 @@ from ponder.core.errors import PonderError
 from ponder.core.records import Sampling, Stop, Trace
 from ponder.engine.decoders import choose_decoder
 from ponder.engine.sampler import draw
+from ponder.models import sizes
 from ponder.models.device import total_memory
 from ponder.models.head import log_probs
 from ponder.models.policy import Policy
@@ -40,11 +41,7 @@ class Engine:
 
     def slots(self, length: int) -> int:
         """How many sequences of this length fit in KV memory at once."""
-        config = self.policy.config
-        heads = getattr(config, "num_attention_heads", None) or 1
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
-        needed = length * config.num_hidden_layers * per_layer * self.policy.core.dtype.itemsize
+        needed = length * sizes.keys_and_values(self.policy.config) * self.policy.core.dtype.itemsize
         if needed > self.kv_bytes:
             raise PonderError(
                 f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "

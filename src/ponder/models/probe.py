@@ -13,6 +13,8 @@ def obstacle(config: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds:
         return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "is_heterogeneous", False):
+        return "its layers differ in shape"
     if getattr(config, "kv_lora_rank", None) or getattr(config, "num_kv_shared_layers", None):
         return "its keys and values are latent or shared between layers"
     rope = getattr(config, "rope_parameters", None) or {}

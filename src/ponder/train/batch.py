@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from ponder.models import sizes
 from ponder.models.device import total_memory
 from ponder.models.policy import Policy
 from ponder.models.tree import shared_length
@@ -29,10 +30,7 @@ class Example:
 
 def default_batch_tokens(policy: Policy) -> int:
     """About as many tokens as a quarter of memory holds the activations of. A CPU gains nothing from more."""
-    config = policy.config
-    inner = getattr(config, "intermediate_size", None)
-    per_layer = 12 * config.hidden_size + 4 * (inner if isinstance(inner, int) else 4 * config.hidden_size)
-    per_token = config.num_hidden_layers * per_layer * policy.core.dtype.itemsize
+    per_token = sizes.activations(policy.config) * policy.core.dtype.itemsize
     most = 16384 if policy.device.type == "cuda" else 2560
     return int(max(256, min(total_memory(policy.device) // 4 // per_token // 256 * 256, most)))
 
