@@ -1,8 +1,56 @@
 """Finding the one answer that a reply commits to."""
 
 import re
+from typing import NamedTuple
 
 from ponder.core.records import THINK_CLOSE, THINK_OPEN
+from ponder.verify import latex, statement, structure
+from ponder.verify.compare import MAX_ANSWER, same
+from ponder.verify.statement import MAX_SENTENCE, Form
+
+WINDOW = 50_000  # characters at the end of a reply in which its answer is sought
+MAX_MARKS = 6  # how far back rival answers are sought
+
+_TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
+HASHES = re.compile(r"(?m)(?<!#)#### ?\n?(?!#)(.+)|^A: ?(.+)\s*\Z")
+_CUE = re.compile(
+    r"(?i)\banswer(?: to [^.\n]{1,40}?)?\**(?: (?:is|would be|should be|must be|will be)\b\**:?| ?[:=])"
+    r"|^[#* ]{0,8}(?:final )?answer\**$|答案[是为:：]",
+    re.MULTILINE,
+)
+_PLACEHOLDER = re.compile(
+    r"(?i)[\W_]*(?:\\[lc]?dots|\\square|[a-z_ ]{0,20}answer[a-z_ ]{0,12}|result|number|value)?[\W_]*"
+)
+_HEDGE = re.compile(
+    r"(?i)\b(?:or|either|maybe|perhaps|possibl[ey]|possibilit\w+|alternative(?:ly)?|otherwise|depending|candidates?"
+    r"|guess(?:es)?|one of (?:these|them)|(?:could|might|may)(?: \w+)? be|equally)\b"
+)
+_CORRECTION = re.compile(
+    r"(?i)\b(?:wait|sorry|oops|actually|i meant?|correct(?:ion|ed|ing|ly)?|mistakes?|errors?|wrong|incorrect|instead"
+    r"|forg[oe]t\w*|missed|overlooked|mis(?:read|count|calculat)\w*|re-?(?:check|comput|calculat|count|consider|do)\w*"
+    r"|scratch that|on second thoughts?|hold on|final answer|not right|however|but|no(?=[,.:!]))\b"
+)
+_CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|finally|then|total|altogether|gives?|giving|get)\b")
+_RETRACTION = re.compile(
+    r"(?i)\b(?:(?:that|this|which|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))|i mean\b|correction:"
+    r"|scratch that|i made an? (?:mistake|error)|(?:actually|wait|no|sorry),? (?:no\b|it(?:'s| is| should be)(?= \W{0,3}\d)))"
+)
+_DOUBT = re.compile(
+    r"(?i)\b(?:can(?:not|'t) (?:decide|choose|tell which|finish|solve)|(?:do not|don't) know|(?:not sure|unsure) which|give up)\b"
+)
+_ALTERNATIVE = re.compile(
+    r"(?i)^[\W]{0,8}(?:[a-z]+\W{1,4})?or\b|\b(?:or (?:maybe|perhaps|possibly)|(?:it|answer) (?:could|might|may)(?: \w+)? be)\b"
+)
+_PRECEDED = re.compile(r"(?i)(\S+?)[,$ ]* or(?: maybe| perhaps| possibly)?[ $\\(\[]*$")
+_DENIED = re.compile(r"(?i)(?:\bnot|n't|\bcannot)(?: be)?[ $\\(\[*]*$")
+
+
+class Mark(NamedTuple):
+    """A place where the reply names an answer. `answer` is None if what stands there is not one."""
+
+    start: int
+    end: int
+    answer: str | None
 
 
 def thinks_first(text: str, opened: bool) -> bool:
@@ -13,13 +61,153 @@ def thinks_first(text: str, opened: bool) -> bool:
     return THINK_OPEN not in text.removeprefix(THINK_OPEN) and text.count(THINK_CLOSE) == 1
 
 
-def committed(text: str, opened: bool = False, finished: bool = True) -> str | None:
-    """The answer given after thinking has closed."""
+def committed(text: str, form: Form, opened: bool = False, finished: bool = True) -> str | None:
+    """The answer given after thinking has closed, unless it is hedged, withdrawn or missing."""
     _, closed, text = text.rpartition(THINK_CLOSE)
     if THINK_OPEN in text or (opened and not closed):
         return None
-    marked = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}|<answer>([^<]+)</answer>", text)
-    if marked:
-        return "".join(marked[-1]).strip()
-    numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", text) if finished else []
-    return str(numbers[-1]).replace(",", "") if numbers else None
+    answer = _answer_in(compact(text[-WINDOW:]), form, finished)
+    return answer if answer and (form is Form.LIST or not _lists_candidates(answer)) else None
+
+
+def compact(text: str) -> str:
+    """Runs of white space cut to one character, which also keeps every pattern here linear."""
+    return re.sub(r"\s+", lambda run: "\n" if "\n" in run[0] else " ", text).strip()
+
+
+def _answer_in(text: str, form: Form, finished: bool) -> str | None:
+    marks = _firm_marks(text, form, finished)
+    named = [mark for mark in marks if mark.answer]
+    if finished:
+        named += announcements(text, named[-1].end if named else 0, form, after=named[-1] if named else None)
+    if named:
+        return _settle(text, named[-MAX_MARKS * (4 if form is Form.LIST else 1) :], form, finished)
+    rest = text[marks[-1].end :] if marks else text  # what precedes an empty box is not an answer
+    if not finished or _DOUBT.search(rest[-MAX_SENTENCE:]):
+        return None
+    answer = statement.closing(rest, form)
+    return None if answer is None or is_placeholder(answer) else answer
+
+
+def is_placeholder(answer: str) -> bool:
+    if len(answer) > MAX_ANSWER:
+        return False
+    text = latex.plain(latex.tidy(answer))
+    return text not in (r"\{\}", "<", ">", "=") and _PLACEHOLDER.fullmatch(text) is not None
+
+
+def _firm_marks(text: str, form: Form, finished: bool) -> list[Mark]:
+    """Answer tags, and the boxes and #### lines outside them."""
+    tags = [m for m in _TAG.finditer(text) if m[2] or finished]
+    outside = _TAG.sub(lambda m: " " * len(m[0]) if m[2] or finished else m[0], text)
+    marks = [Mark(m.start(), m.end(), _tagged(m[1].strip(), form)) for m in tags[-MAX_MARKS:]]
+    marks += [Mark(*box) for box in latex.boxes(outside)[-4 * MAX_MARKS :]]
+    for line in list(HASHES.finditer(outside))[-MAX_MARKS:] if finished else ():
+        content = (line[1] or line[2]).strip()
+        is_last = line.end() == len(text)
+        heading = not is_last and re.search(r"[A-Za-z]{3}", content) and not re.match(r"\W{0,2}\d+(?![\d.)])", content)
+        if not heading and "\\boxed" not in content and not _CUE.search(content):
+            marks.append(Mark(line.start(), line.start() + len(line[0].rstrip()), _given(content, form)))
+    marks.sort(key=lambda mark: mark.start)
+    return [m._replace(answer=None) if m.answer and is_placeholder(m.answer) else m for m in marks]
+
+
+def _tagged(content: str, form: Form) -> str | None:
+    if "\\boxed" in content or _CUE.search(content) or ("\n" in content and "\\begin" not in content):
+        return _answer_in(content[-3 * MAX_SENTENCE :], form, finished=True)
+    return _given(content, form) if len(statement.sentences(content)) < 2 else statement.closing(content, form)
+
+
+def _given(text: str, form: Form) -> str | None:
+    """What follows a marker is taken whole, unless it is a sentence."""
+    if len(text) > MAX_SENTENCE:
+        return None
+    prose = re.search(
+        r"(?<![\\A-Za-z])(?!or\b|and\b)[A-Za-z]{2,} [A-Za-z\d$\\(*]", re.sub(r"\\text ?\{[^{}]*\}", "", text)
+    )
+    return statement.stated(text, form) if prose or form is Form.WORDS else statement.trim(text) or None
+
+
+def announcements(text: str, start: int, form: Form, after: Mark | None = None) -> list[Mark]:
+    """Each "The answer is ..." from `start` on. After a firm mark, only one with a value competes."""
+    marks = []
+    for cue in list(_CUE.finditer(text, start))[-MAX_MARKS:]:
+        ahead = text[cue.end() : cue.end() + MAX_SENTENCE]
+        ahead = re.sub(r"^[*:]+(?=\s)", lambda m: " " * len(m[0]), ahead)
+        if not (sentence := next(iter(statement.sentences(ahead)), "")) or _CUE.search(sentence):
+            continue
+        answer = _given(sentence, form) if "\\boxed" not in sentence else None
+        if re.match(r"(?i)(?:correct|right|reasonable|consistent|verified|confirmed|unique|valid)\W*$", sentence):
+            continue
+        if answer and latex.plain(answer).isalpha() and form is not Form.WORDS and after:
+            continue
+        if answer and not is_placeholder(answer):
+            marks.append(Mark(cue.start(), cue.end() + ahead.index(sentence) + len(sentence), answer))
+    return marks
+
+
+def _settle(text: str, marks: list[Mark], form: Form, finished: bool) -> str | None:
+    """The last answer stands if nothing around it takes it back or offers another beside it."""
+    if form is Form.LIST:
+        marks = join_lists(text, marks)
+    last = first = marks[-1]
+    assert last.answer
+    for mark in reversed(marks[-MAX_MARKS:-1]):
+        assert mark.answer
+        if not (same(mark.answer, last.answer, deep=False) or same(last.answer, mark.answer, deep=False)):
+            if not _supersedes(text, mark, first):
+                return None
+            break
+        first = mark
+
+    before, after = text[max(0, last.start - 200) : last.start], text[last.end :]
+    if retractions := list(_RETRACTION.finditer(after)):
+        return statement.closing(after[retractions[-1].end() :], form) if finished else None
+    if _DOUBT.search(after) or _DENIED.search(before):
+        return None
+    rivals = [m[1] for m in [_PRECEDED.search(before)] if m and re.search(r"\d|^\(?[A-J]\)?$", m[1]) and first is last]
+    if offer := _ALTERNATIVE.search(after[:MAX_SENTENCE]):
+        offered = statement.sentences(after[offer.end() : offer.end() + 200])
+        rivals += [rival for sentence in offered[:1] if (rival := statement.stated(sentence, form))]
+    if form is not Form.LIST and any(not same(rival, last.answer, deep=False) for rival in rivals):
+        return None
+    # A box keeps the exact form that a later "the answer is" may loosen.
+    boxed = [m for m in marks if m.start >= first.start and text.startswith("\\", m.start)]
+    return (boxed[-1] if boxed else last).answer
+
+
+def _supersedes(text: str, earlier: Mark, later: Mark) -> bool:
+    """Whether a different answer corrects the earlier one or builds on it, and is not merely set beside it."""
+    between = text[earlier.end : later.start + (0 if text[later.start] in "\\<#" else len("answer"))]
+    if corrections := list(_CORRECTION.finditer(between)):
+        return not _HEDGE.search(between[corrections[-1].end() :][-80:])
+    lead = statement.sentences(text[max(0, earlier.start - 200) : earlier.start] + "x")[-1]
+    conditional = re.search(r"(?i)\bif\b", lead) and re.search(r"(?i)\bif\b", between)
+    concludes = _CONCLUSION.search(between) or (
+        re.search(r"(?i)answer", between) and "answer" not in lead + text[earlier.start : earlier.end]
+    )
+    return bool(concludes) and not conditional and not _HEDGE.search(lead + between[-200:])
+
+
+def join_lists(text: str, marks: list[Mark]) -> list[Mark]:
+    """Boxes in one sentence, as in "x = [1] or x = [2]", become one list."""
+    joined = marks[:1]
+    for mark in marks[1:]:
+        previous = joined[-1]
+        between = text[previous.end : mark.start]
+        listed = re.fullmatch(r"(?:and|or|\\text|\\q?quad|[^A-Za-z.]|\b[A-Za-z](?![A-Za-z]))*+", between[:60])
+        if listed and len(between) < 60 and previous.answer != mark.answer and text[mark.start] == "\\":
+            joined[-1] = Mark(previous.start, mark.end, f"{previous.answer}, {mark.answer}")
+        else:
+            joined.append(mark)
+    return joined
+
+
+def _lists_candidates(answer: str) -> bool:
+    """Whether an answer where one value is wanted is "10 or 12" or "1, 2, 3"."""
+    if len(answer) > MAX_ANSWER:
+        return False
+    text = latex.ungroup(latex.tidy(answer))
+    items = structure.members(text) or []
+    numbers = all(re.fullmatch(r"[-\d./ ¤%]+|\\frac\{\d+\}\{\d+\}", item) for item in items)
+    return numbers and any(not same(item, items[0], deep=False) for item in items[1:8])

@@ -24,9 +24,7 @@ class Rewards:
         for spec in specs or list(BUILT_IN):
             self._add(spec)
         if weights and len(weights) != len(self.names):
-            raise PonderError(
-                f"{len(weights)} reward weights were given for {', '.join(self.names)}: give one each."
-            )
+            raise PonderError(f"{len(weights)} reward weights were given for {', '.join(self.names)}: give one each.")
         if not all(map(math.isfinite, weights)):
             raise PonderError(f"Reward weights must be finite numbers, not {list(weights)}.")
         self.weights = list(weights) or [BUILT_IN.get(name, 1.0) for name in self.names]
