@@ -5,6 +5,7 @@ python benchmarks/checker.py DATA_FOLDER [--show]
 
 import argparse
 import gzip
+import itertools
 import json
 import statistics
 import time
@@ -64,7 +65,7 @@ def suites(data: Path) -> Iterator[tuple[str, Iterable[Case]]]:
         "MATH-500, the next row's gold",
         [
             (row["solution"], other["answer"], row["answer"] == other["answer"])
-            for row, other in zip(math500, math500[1:], strict=False)
+            for row, other in itertools.pairwise(math500)
         ],
     )
     yield (
@@ -85,6 +86,9 @@ def suites(data: Path) -> Iterator[tuple[str, Iterable[Case]]]:
     )
     for name, column in JUDGED.items():
         yield name, [(row[column], row["answer"], row["eval_result"] == 1) for row in rows(data / name)]
+    # These have no labels: each is counted as right, so its "false rejects" include the model's own mistakes.
+    for name, column in (("traces/gsm8k_deepseek_r1.json.gz", R1), ("traces/math_limo_32b.json", "model_answer")):
+        yield name, [(row[column], row["answer"], True) for row in rows(data / name)]
 
 
 def timed(response: str, gold: str) -> tuple[bool, float]:

@@ -52,8 +52,8 @@ def equal(a: Tree, b: Tree) -> bool:
     return agreed >= (3 if variables(a) else 1)
 
 
-def proportional(a: Tree, b: Tree) -> bool:
-    """Whether a = 0 and b = 0 are one equation: their ratio is the same non-zero number everywhere."""
+def proportional(a: Tree, b: Tree, positively: bool = False) -> bool:
+    """Whether a = 0 and b = 0 (or, `positively`, a < 0 and b < 0) say the same: their ratio is one number."""
     ratios: list[Number] = []
     with _lock:
         for point in range(len(_POINTS)):
@@ -61,7 +61,7 @@ def proportional(a: Tree, b: Tree) -> bool:
                 if ratios and not _close(ratio, ratios[0]):
                     return False
                 ratios.append(ratio)
-    return len(ratios) >= 3
+    return len(ratios) >= 3 and (not positively or bool(ratios[0].real > 0))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,10 +101,13 @@ def _coordinate(name: str, point: int) -> Fraction:
 
 
 def _operate(operation: str, operands: list[Number], limit: int) -> Number:
-    match operation, *operands:
+    call: tuple[Any, ...] = (operation, *operands)
+    match call:
         case "+" | "-" | "*" | "/", Fraction() as x, Fraction() as y:
             return _BINARY[operation](x, y)
         case "+" | "-", x, y:
+            if x and y and abs(_mp.mag(_inexact(x)) - _mp.mag(_inexact(y))) > 190:
+                raise Undefined  # the smaller would vanish, and 1 + e^-200 is not 1
             return _denoise(_BINARY[operation](_inexact(x), _inexact(y)), abs(_inexact(x)))
         case "*" | "/", x, y:
             return _denoise(_BINARY[operation](_inexact(x), _inexact(y)))
@@ -138,8 +141,8 @@ def _operate(operation: str, operands: list[Number], limit: int) -> Number:
 
 
 def _power(base: Number, exponent: Number, limit: int) -> Number:
-    if isinstance(exponent, Fraction) and exponent.denominator == 1 and base in (0, 1, -1):
-        return base ** (exponent.numerator if abs(exponent) < 2 else exponent.numerator % 2 + 2)
+    if isinstance(exponent, Fraction) and exponent.denominator == 1 and base in (1, -1):
+        return base ** (exponent.numerator % 2)
     if abs(exponent) > limit:
         raise Undefined
     if isinstance(exponent, Fraction):

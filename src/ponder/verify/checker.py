@@ -8,14 +8,13 @@ from fractions import Fraction
 from ponder.core.records import Problem, Reply
 from ponder.verify import countdown
 from ponder.verify.compare import MAX_ANSWER, same
-from ponder.verify.expression import Apply, parse, walk
 from ponder.verify.extract import committed
 from ponder.verify.gold import form_of, read_gold
-from ponder.verify.latex import split, tidy, ungroup
+from ponder.verify.latex import tidy, ungroup
 from ponder.verify.statement import Form
-from ponder.verify.units import quantity
 
 _NUMBER = r"\d+(?:\.\d+)?"
+_NOTATION = re.compile(r"\* ?10\^\{?-?\d+|(?<=\d)[eE][-+]?\d+|(?<=[a-z}])\^\{?-?\d|_\{?\d+")  # 10^3, cm^2, base 8
 _log = logging.getLogger(__name__)
 
 
@@ -72,13 +71,14 @@ def _restates(answer: str, gold: str, problem: Problem) -> bool:
     """
     if not problem.messages or len(answer) > MAX_ANSWER or not re.fullmatch(r"-?[\d,]+(\.\d+)?", gold):
         return False
-    result = split(ungroup(tidy(answer)), "=")[-1]
-    numbers = set(re.findall(_NUMBER, result))
-    tree = parse(quantity(result, eager=True).amount)
-    nodes = [] if tree is None else walk(tree)
-    operations = [node.operation for node in nodes if isinstance(node, Apply) and node.operation != "negate"]
-    if not operations or (operations == ["/"] and "." in gold):  # 1/2 is a way to write 0.5
+    asked = set(re.findall(_NUMBER, problem.messages[-1]["content"]))
+    pieces = [piece.strip() for piece in re.split(r"[=≈,;]|\bor\b", ungroup(tidy(answer)))]
+    calculations = [piece for piece in pieces if _calculates(piece, asked, fraction_allowed="." in gold)]
+    return bool(calculations) and not any(same(piece, gold) for piece in pieces if piece not in calculations)
+
+
+def _calculates(text: str, asked: set[str], fraction_allowed: bool) -> bool:
+    numbers = re.findall(_NUMBER, _NOTATION.sub("", text))
+    if fraction_allowed and len(numbers) <= 3 and re.search(r"/|\\frac", text):  # 1/2 is a way to write 0.5
         return False
-    if len(re.findall(_NUMBER, result)) == 1 and operations == ["*", "/"]:  # 4 million
-        return False
-    return not numbers.isdisjoint(re.findall(_NUMBER, problem.messages[-1]["content"]))
+    return len(numbers) > 1 and not asked.isdisjoint(numbers)

@@ -21,8 +21,10 @@ def same(answer: str, gold: str, *, deep: bool = True) -> bool:
         return answer == gold
     answer, gold = tidy(answer), ungroup(tidy(gold))
     match = _Comparison(deep).match
-    # Against a list, 100,200 may be two numbers.
-    return match(ungroup(answer), gold) or (answer != ungroup(answer) and "," in gold and match(answer, gold))
+    try:  # against a list, 100,200 may be two numbers
+        return match(ungroup(answer), gold) or (answer != ungroup(answer) and "," in gold and match(answer, gold))
+    except symbolic.TooExpensive:
+        return False
 
 
 def _squeeze(text: str) -> str:
@@ -100,7 +102,12 @@ class _Comparison:
             agree = a.variable == g.variable or None in (a.variable, g.variable)
             return agree and _in_any_order(a.intervals, g.intervals, self.bracketed)
         if (said := structure.ascending(answer)) and (meant := structure.ascending(gold)):
-            return said[1] == meant[1] and _in_order(said[0], meant[0], self.match)
+            if said[1] != meant[1]:
+                return False
+            x, y = (parse(f"({terms[0]})-({terms[1]})") for terms in (said[0], meant[0]))
+            if len(said[1]) == 1 and x and y and variables(y):
+                return arithmetic.proportional(x, y, positively=True)
+            return _in_order(said[0], meant[0], self.match)
         return None
 
     def lists(self, answer: str, gold: str) -> bool | None:
@@ -124,6 +131,9 @@ class _Comparison:
             return None
         if len(said) > 1 and "≈" in answer and self.rounds(*said[-2:]):
             return self.match(answer.rpartition("≈")[0].strip(), gold) or self.match(said[-1], gold)
+        worked = [side for side in said if _constant(side)]
+        if "≈" not in answer and not all(self.match(side, worked[0]) for side in worked[1:]):
+            return False  # 1 = 2 = 3
         if len(said) == 1:
             return structure.is_name(meant[0]) and self.match(answer, meant[-1])
         if len(meant) == 1:
@@ -132,7 +142,7 @@ class _Comparison:
                 said[-1] == "0" and not _constant(said[0])
             )
             return (structure.is_name(said[0]) or not unsolved) and self.match(said[-1], gold)
-        if _squeeze(said[0]) == _squeeze(meant[0]):
+        if len({_squeeze(sides[0]).replace("f(x)", "y") for sides in (said, meant)}) == 1:
             return self.match(said[-1], meant[-1])
         a, g = (parse(f"({sides[0]})-({sides[-1]})") for sides in (said, meant))
         if a is None or g is None or not variables(g):
@@ -150,7 +160,7 @@ class _Comparison:
         if rows := structure.matrix(gold) or structure.matrix(answer):
             a, g = structure.as_matrix(answer, rows), structure.as_matrix(gold, rows)
             return bool(a and g and _in_order(a, g, lambda x, y: _in_order(x, y, self.match)))
-        said, meant = structure.bracketed(answer), structure.bracketed(gold)
+        said, meant = (structure.bracketed(re.sub(r"^[A-Z] ?(?=\()", "", text)) for text in (answer, gold))  # P(1, 2)
         return bool(said and meant and self.bracketed(said, meant)) if said or meant else None
 
     def bracketed(self, answer: structure.Bracketed, gold: structure.Bracketed) -> bool:

@@ -62,7 +62,8 @@ def variables(tree: Tree) -> set[str]:
 
 def _tokens(text: str) -> list[str]:
     text = re.sub(SUBSCRIPT, lambda m: "_{" + re.sub(r"\\text|[{}_ ]", "", m[0]) + "}", text)
-    text = plain(text)
+    text = re.sub(rf"(\^ ?(?:\w|\{{[^{{}}]*\}}))({SUBSCRIPT})", r"\2\1", plain(text))  # v^2_0 is v_0^2
+    text = re.sub(r"\^ ?(?:\{ ?\\prime ?\}|\\prime)", "'", text)
     if re.search(r"(?<![\\A-Za-z])[A-Za-z]{5}", re.sub(SUBSCRIPT, "", text)):
         raise Unreadable  # a word, not a product of letters
     # \frac12 takes one digit an argument.

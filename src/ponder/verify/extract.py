@@ -12,7 +12,7 @@ WINDOW = 50_000  # characters at the end of a reply in which its answer is sough
 MAX_MARKS = 6  # how far back rival answers are sought
 
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
-HASHES = re.compile(r"(?m)(?<!#)#### ?\n?(?!#)(.+)|^A: ?(.+)\s*\Z")
+_HASHES = re.compile(r"(?m)(?<!#)#### ?\n?(?!#)(.+)|^A: ?(.+)\s*\Z")
 _CUE = re.compile(
     r"(?i)\banswer(?: to [^.\n]{1,40}?)?\**(?: (?:is|would be|should be|must be|will be)\b\**:?| ?[:=])"
     r"|^[#* ]{0,8}(?:final )?answer\**$|答案[是为:：]",
@@ -22,27 +22,31 @@ _PLACEHOLDER = re.compile(
     r"(?i)[\W_]*(?:\\[lc]?dots|\\square|[a-z_ ]{0,20}answer[a-z_ ]{0,12}|result|number|value)?[\W_]*"
 )
 _HEDGE = re.compile(
-    r"(?i)\b(?:or|either|maybe|perhaps|possibl[ey]|possibilit\w+|alternative(?:ly)?|otherwise|depending|candidates?"
-    r"|guess(?:es)?|one of (?:these|them)|(?:could|might|may)(?: \w+)? be|equally)\b"
+    r"(?i)\b(?:or|either|maybe|perhaps|possibl[ey]|possibilit\w+|alternative(?:ly)?|otherwise|unless|depending|candidates?"
+    r"|guess(?:es)?|options|another|one of (?:these|them)|(?:could|might|may)(?: \w+)? be|equally|also)\b"
 )
 _CORRECTION = re.compile(
     r"(?i)\b(?:wait|sorry|oops|actually|i meant?|correct(?:ion|ed|ing|ly)?|mistakes?|errors?|wrong|incorrect|instead"
     r"|forg[oe]t\w*|missed|overlooked|mis(?:read|count|calculat)\w*|re-?(?:check|comput|calculat|count|consider|do)\w*"
-    r"|scratch that|on second thoughts?|hold on|final answer|not right|however|but|no(?=[,.:!]))\b"
+    r"|scratch that|on second thoughts?|hold on|final answer|not right|should be|rather|no(?=[,.:!]))\b"
 )
-_CONCLUSION = re.compile(r"(?i)\b(?:so|therefore|thus|hence|finally|then|total|altogether|gives?|giving|get)\b")
 _RETRACTION = re.compile(
-    r"(?i)\b(?:(?:that|this|which|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))|i mean\b|correction:"
-    r"|scratch that|i made an? (?:mistake|error)|(?:actually|wait|no|sorry),? (?:no\b|it(?:'s| is| should be)(?= \W{0,3}\d)))"
+    r"(?i)(?:\b(?:that|this|which|it)|^\W{0,4})(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
+    r"|\b(?:i mean\b|correction:|scratch that|i made an? (?:mistake|error)|no,? wait|on second thoughts?"
+    r"|(?:actually|wait|no|sorry),? (?:no\b|it(?:'s| is| should be)(?= \W{0,3}\d)))"
 )
 _DOUBT = re.compile(
-    r"(?i)\b(?:can(?:not|'t) (?:decide|choose|tell which|finish|solve)|(?:do not|don't) know|(?:not sure|unsure) which|give up)\b"
+    r"(?i)\b(?:can(?:not|'t) (?:decide|choose|tell which|finish|solve)|(?:do not|don't) know"
+    r"|(?:not sure|unsure) which|give up)\b"
 )
 _ALTERNATIVE = re.compile(
-    r"(?i)^[\W]{0,8}(?:[a-z]+\W{1,4})?or\b|\b(?:or (?:maybe|perhaps|possibly)|(?:it|answer) (?:could|might|may)(?: \w+)? be)\b"
+    r"(?i)^\W{0,8}(?:[a-z]+\W{1,4})?or\b(?! (?:approx|about|roughly))"
+    r"|\b(?:or (?:maybe|perhaps|possibly)|(?:it|answer) (?:could|might|may)(?: \w+)? be)\b"
 )
+_STILL_OPEN = re.compile(r"(?i)\W{0,4}(?:is (?:also|equally|possible)|if\b|\w+ (?:another|the other)\b)")
+_ALSO = re.compile(r"(?i)(\d[\d./]{0,20})\W{0,3} is (?:also|equally) (?:possible|plausible|likely)")
 _PRECEDED = re.compile(r"(?i)(\S+?)[,$ ]* or(?: maybe| perhaps| possibly)?[ $\\(\[]*$")
-_DENIED = re.compile(r"(?i)(?:\bnot|n't|\bcannot)(?: be)?[ $\\(\[*]*$")
+_DENIED = re.compile(r"(?i)(?:\bnot|n't|\bcannot|\bfor example,?|\be\.g\.,?)(?: be)?[ $\\(\[*]*$")
 
 
 class Mark(NamedTuple):
@@ -82,10 +86,11 @@ def _answer_in(text: str, form: Form, finished: bool) -> str | None:
         named += announcements(text, named[-1].end if named else 0, form, after=named[-1] if named else None)
     if named:
         return _settle(text, named[-MAX_MARKS * (4 if form is Form.LIST else 1) :], form, finished)
-    rest = text[marks[-1].end :] if marks else text  # what precedes an empty box is not an answer
-    if not finished or _DOUBT.search(rest[-MAX_SENTENCE:]):
+    if marks or text.endswith(("####", "\\boxed")):
+        return None  # the numbers before an empty box are not an answer
+    if not finished or _DOUBT.search(" ".join(statement.sentences(text[-MAX_SENTENCE:])[-2:])):
         return None
-    answer = statement.closing(rest, form)
+    answer = statement.closing(text, form)
     return None if answer is None or is_placeholder(answer) else answer
 
 
@@ -102,7 +107,7 @@ def _firm_marks(text: str, form: Form, finished: bool) -> list[Mark]:
     outside = _TAG.sub(lambda m: " " * len(m[0]) if m[2] or finished else m[0], text)
     marks = [Mark(m.start(), m.end(), _tagged(m[1].strip(), form)) for m in tags[-MAX_MARKS:]]
     marks += [Mark(*box) for box in latex.boxes(outside)[-4 * MAX_MARKS :]]
-    for line in list(HASHES.finditer(outside))[-MAX_MARKS:] if finished else ():
+    for line in list(_HASHES.finditer(outside))[-MAX_MARKS:] if finished else ():
         content = (line[1] or line[2]).strip()
         is_last = line.end() == len(text)
         heading = not is_last and re.search(r"[A-Za-z]{3}", content) and not re.match(r"\W{0,2}\d+(?![\d.)])", content)
@@ -166,6 +171,7 @@ def _settle(text: str, marks: list[Mark], form: Form, finished: bool) -> str | N
     if _DOUBT.search(after) or _DENIED.search(before):
         return None
     rivals = [m[1] for m in [_PRECEDED.search(before)] if m and re.search(r"\d|^\(?[A-J]\)?$", m[1]) and first is last]
+    rivals += _ALSO.findall(after[:MAX_SENTENCE])[:1]
     if offer := _ALTERNATIVE.search(after[:MAX_SENTENCE]):
         offered = statement.sentences(after[offer.end() : offer.end() + 200])
         rivals += [rival for sentence in offered[:1] if (rival := statement.stated(sentence, form))]
@@ -179,14 +185,26 @@ def _settle(text: str, marks: list[Mark], form: Form, finished: bool) -> str | N
 def _supersedes(text: str, earlier: Mark, later: Mark) -> bool:
     """Whether a different answer corrects the earlier one or builds on it, and is not merely set beside it."""
     between = text[earlier.end : later.start + (0 if text[later.start] in "\\<#" else len("answer"))]
-    if corrections := list(_CORRECTION.finditer(between)):
-        return not _HEDGE.search(between[corrections[-1].end() :][-80:])
-    lead = statement.sentences(text[max(0, earlier.start - 200) : earlier.start] + "x")[-1]
-    conditional = re.search(r"(?i)\bif\b", lead) and re.search(r"(?i)\bif\b", between)
-    concludes = _CONCLUSION.search(between) or (
-        re.search(r"(?i)answer", between) and "answer" not in lead + text[earlier.start : earlier.end]
-    )
-    return bool(concludes) and not conditional and not _HEDGE.search(lead + between[-200:])
+    first_lead, last_lead = (_lead(text, mark) for mark in (earlier, later))
+    if _STILL_OPEN.match(text, later.end):
+        return False
+    if _DENIED.search(first_lead):
+        return True
+    repeats = re.sub(r"[\W\d]", "", first_lead).lower() == re.sub(r"[\W\d]", "", last_lead).lower()
+    corrections = [m for m in _CORRECTION.finditer(between) if not (repeats and m[0].lower() == "final answer")]
+    if corrections:
+        return not _HEDGE.search(re.split(r"[.!?] ", between[corrections[-1].end() :])[-1][-80:])
+    if all(re.search(r"(?i)\bif\b", lead) for lead in (first_lead, last_lead)) or _HEDGE.search(last_lead):
+        return False
+    if len(statement.sentences(between[-MAX_SENTENCE:] + " X")) > 1 and len(between.split()) > 8:
+        return True  # more work was done in between
+    said = re.findall(r"\b(?!and\b|text\b|q?quad\b)[A-Za-z]{2,}", text[earlier.end : later.start])
+    return len(said) > 1 and not repeats and not _HEDGE.search(first_lead + " " + between)
+
+
+def _lead(text: str, mark: Mark) -> str:
+    """The part of the mark's sentence that comes before it."""
+    return re.split(r"[.!?] |\n(?!\\\[|\$\$|\\boxed)", text[max(0, mark.start - 200) : mark.start])[-1]
 
 
 def join_lists(text: str, marks: list[Mark]) -> list[Mark]:
@@ -196,8 +214,11 @@ def join_lists(text: str, marks: list[Mark]) -> list[Mark]:
         previous = joined[-1]
         between = text[previous.end : mark.start]
         listed = re.fullmatch(r"(?:and|or|\\text|\\q?quad|[^A-Za-z.]|\b[A-Za-z](?![A-Za-z]))*+", between[:60])
-        if listed and len(between) < 60 and previous.answer != mark.answer and text[mark.start] == "\\":
-            joined[-1] = Mark(previous.start, mark.end, f"{previous.answer}, {mark.answer}")
+        adjoins = listed and len(between) < 60 and text[mark.start] == "\\"
+        if adjoins and not same(mark.answer or "", previous.answer or "", deep=False):
+            joined[-1] = Mark(
+                previous.start, mark.end, f"{previous.answer}{' or' if 'or' in between else ','} {mark.answer}"
+            )
         else:
             joined.append(mark)
     return joined

@@ -34,7 +34,7 @@ def _unwrap(text: str) -> str:
     if boxes := latex.boxes(text):
         if not (filled := [extract.Mark(*box) for box in boxes if box.content]):
             raise ValueError(r"its \boxed{} is empty or is never closed")
-        return extract.join_lists(text, filled)[-1].answer or ""
+        return extract.join_lists(text, filled[-4 * extract.MAX_MARKS :])[-1].answer or ""
     if "</answer>" in text:
         return text.rpartition("</answer>")[0].rpartition("<answer>")[2]
     if wrapped := re.fullmatch(

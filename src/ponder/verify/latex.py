@@ -51,7 +51,7 @@ _COMMANDS = {
         "∓": "mp",
         "°": "degree circ textdegree",
         "%": "%",
-        "¤": "$",  # the dollar, kept apart from the marks around mathematics
+        "¤": "$ textdollar",  # the dollar, kept apart from the marks around mathematics
         "€": "euro",
         "£": "pounds",
         " or ": "lor vee",
@@ -62,7 +62,9 @@ _COMMANDS = {
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\phantom ?\{[^{}]*\}|\\color ?\{\w*\}", ""),
+        (r"\\phantom ?\{[^{}]*\}|\\(?:text)?color ?\{\w*\}", ""),
+        (r"\\si ?\{\\?", r"\\text{"),
+        (r"^\\text ?\{ ?(USD|EUR) ?\}", r"\1"),
         (r"\\bold ?\{((?:[^{}]|\{[^{}]*\})*)\}", r" \1 "),
         (r"\\bold\b", ""),
         (r"\\text ?\{([^{}A-Za-z]*|[ei]|[, ]*(?:or|and) ?| ?\([A-Z]\) ?)\}", r" \1 "),
@@ -71,6 +73,12 @@ _REWRITES = [
         (rf"(?<![\\A-Za-z])({FUNCTIONS}|pi|frac(?=\{{))(?![A-Za-z])", r"\\\1"),
         (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty"),
         (r"(?i)(?:\\text\{ ?)?\ball real(?:s| numbers)\b(?: ?\})?", r"\\mathbb{R}"),
+        (r"(?<=\d)\^ ?\{? ?(?:\\text ?\{ ?)?(?:st|nd|rd|th)\}{0,2}", ""),
+        (r"(?<=\d) \\Omega$", r" \\text{ohm}"),
+        (r"\\mu ?\\text ?\{ ?", r"\\text{µ"),
+        (r"^(?:\\text ?\{ ?)?Rs\b\.? ?\}?", "₹"),
+        (r"(?i)^(?:\\text ?\{ ?(?:negative|minus) ?\}|negative|minus) ?(?=[\d\\])", "-"),
+        (r"^\]([^\[\]]+,[^\[\]]+)\[$", r"(\1)"),
         (r"\*\*", "^"),
         (r"<=", "≤"),
         (r">=", "≥"),

@@ -28,6 +28,7 @@ _BREAK = re.compile(
     rf"(?s)({_MATH})|(?<=[.!?])(?<!\b[A-Ja-j]\.)(?<!\bM[rs]\.)(?<!\bMrs\.)(?<!\d!) (?![a-z])|(?<=。)|\n"
 )
 _TOKEN = re.compile(rf"(?s)(?:{_MATH}|\\text ?\{{[^{{}}]*\}}|[^\s\u4e00-\u9fff])+|[\u4e00-\u9fff]+")
+_POWER = re.compile(r"(?<=[\w)])\*\*(?=[\d(])")
 _BULLET = re.compile(r"^(?:[-*•>] |#+ |(?:Step )?\d{1,2}[.):] (?=\D))+")
 _OPERATOR = re.compile(r"[-+−*/×÷·=≈<>≤≥±^∪x]|[<>]=|\\[A-Za-z]+")
 _ASIDE = re.compile(
@@ -35,13 +36,15 @@ _ASIDE = re.compile(
     r"|instead of)\b[^,]*|^(?:so,? |thus,? |therefore,? )?(?:because|since|after|before|when|if|given)\b[^,]*,"
     r"|, not\b.*| \((?![^()]*\bor\b)[^()]*[A-Za-z]{3}[^()]*\)"
 )
-_LINKS = re.compile(r"(?i)(?:\b(?:is|are|was|were|be|equals?|equal to|total of|gets?|gives)|:|是|为)$")
+_LINKS = re.compile(r"(?i)(?:\b(?:is|are|was|were|be|equals?|(?:equal|equivalent) to|total of|gets?|gives)|:|是|为)$")
 _PREPOSITION = re.compile(
     r"(?i)\b(?:in|for|of|over|on|at|per|with|the|all|from|to|by|each|every|than|these|those|his|her|their|among|into|across|step)$"
 )
 _DENIAL = re.compile(
-    r"(?i)(?:\bnot|n't|\bnever|\bcannot|(?:more|less|greater|fewer) than|\bbetween)(?: be| equal| to)*$"
+    r"(?i)(?:\bnot|n't|\bnever|\bcannot|(?:more|less|greater|fewer) than|\bbetween|\bis at (?:least|most))"
+    r"(?: be| have| equal| to)*$"
 )
+_CONSEQUENCE = re.compile(r"(?i)\b(?:so|therefore|thus|hence|now|leaving)\b")
 _GUESS = re.compile(
     r"(?i)\b(?:maybe|perhaps|possibly|either|(?:could|might|may)(?: also| equally)? be|one of these)\b|^or\b|\?"
 )
@@ -69,7 +72,7 @@ def closing(text: str, form: Form) -> str | None:
     for _ in range(2):  # pleasantries may follow the answer
         if len(last) > 1 and _is_afterword(last[-1], form):
             last.pop()
-    if not last or _GUESS.search(last[-1]) or last[-1].endswith((":", ",")):
+    if not last or _GUESS.search(last[-1]) or last[-1].endswith(tuple(":,+=/-")):
         return None
     if len(last) > 1 and _is_bare(last[-1]) and _is_bare(last[-2]):
         return None  # a column of candidates
@@ -81,12 +84,12 @@ def closing(text: str, form: Form) -> str | None:
 def _is_afterword(sentence: str, form: Form) -> bool:
     if form is Form.WORDS:
         return bool(re.search(r"(?i)\b(?:hope|let me know)\b", sentence))
-    goes_on = re.search(r"(?i)\b(?:wait|but|however|next|now|then|need|let's|hmm|no|not|wrong)\b|:$", sentence)
+    goes_on = re.search(r"(?i)\b(?:wait|but|however|next|then|need|let's|hmm|no|not|wrong)\b|^now|:$", sentence)
     return not goes_on and not _candidates(sentence[:MAX_SENTENCE])
 
 
 def _is_bare(sentence: str) -> bool:
-    return bool(re.fullmatch(r"[-$]?[\d.,/]+", _BULLET.sub("", sentence)))
+    return bool(re.fullmatch(r"[-$]?[\d.,/]+(?: \w+\.?)?|\(?[A-J][.):] .*", _BULLET.sub("", sentence)))
 
 
 def stated(sentence: str, form: Form, alone: bool = True) -> str | None:
@@ -96,7 +99,9 @@ def stated(sentence: str, form: Form, alone: bool = True) -> str | None:
     if form is Form.WORDS:
         clause = trim(sentence if words.label(tidy(sentence)) else _ASIDE.sub("", sentence))
         return re.sub(r"(?i)^(?:so|thus|therefore|hence),? ", "", clause) or None
-    candidates = _candidates(_ASIDE.sub("", sentence)) or _candidates(sentence)
+    main = _ASIDE.sub("", sentence)
+    conclusion = main if re.search(r"\bor\b", main) else _CONSEQUENCE.split(main)[-1]
+    candidates = _candidates(conclusion) or _candidates(main) or _candidates(sentence)
     if not candidates:
         bare = trim(sentence)
         spelt = words.number(bare) is not None or re.fullmatch(r"\(?[A-Za-z]\)?|(?i:no solutions?)", bare)
@@ -130,7 +135,8 @@ def _choose(candidates: list[_Candidate]) -> _Candidate | None:
 
 def _candidates(sentence: str) -> list[_Candidate]:
     """Each unbroken run of mathematics, with its unit. "10 or 12" and "3, 4 and 5" are one run each."""
-    sentence = re.sub(r"(?<=[\w)])\*\*(?=[\d(])", "^", sentence)
+    sentence = re.sub(r"<<[^<>]*>>", "", _POWER.sub("^", sentence))  # <<5+7=12>> is GSM8K's calculator
+    sentence = re.sub(r"(?i)(?:\bnegative|(?<=\bis )minus) (?=\d)", "-", sentence)
     tokens = _TOKEN.findall(re.sub(r"(?<=[A-Za-z]{2})([:=])(?=\S)(?!\*)", r" \1 ", sentence))
     bare = [token.replace("**", "").strip("`") for token in tokens]
     kinds = "".join(map(_kind, bare))
@@ -163,7 +169,8 @@ def _kind(token: str) -> str:
 
 
 def trim(text: str) -> str:
-    text = text.replace("**", "").strip(' \n`"').rstrip(".,;:。")
+    """An answer without the emphasis, delimiters and punctuation of the prose around it."""
+    text = _POWER.sub("^", text).replace("**", "").strip(' \n`"').rstrip(".,;:。")
     text = re.sub(r"^(?:\\[(\[]|\$\$)|(?:\\[)\]]|\$\$)$", "", text.strip()).strip()
     if text.endswith("$") and text.count("$") - text.count(r"\$") <= 2 and not re.search(r"\S.*(?<!\\)\$.", text):
         text = text.strip("$")

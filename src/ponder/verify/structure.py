@@ -1,5 +1,6 @@
 """Answers with parts: lists, tuples, intervals, matrices and equations. Each reader returns None for other text."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -81,7 +82,7 @@ def is_name(text: str) -> bool:
 
 
 def region(text: str) -> Region | None:
-    """The intervals that `x ∈ [1, 2]`, `x < 0 or x ≥ 3`, `x ≠ 1` or `(0, 1) ∪ {2}` describes."""
+    """The intervals that `x ∈ [1, 2]`, `x < 0 or x ≥ 3`, `x ≠ 1` or a union of intervals describes."""
     if builder := re.fullmatch(rf"\\\{{ ?{VARIABLE} ?(?:∈ ?\\mathbb ?\{{R\}} ?)?[|:](.*)\\\}}", text):
         text = builder[1]
     names, intervals = set(), []
@@ -124,6 +125,12 @@ def ascending(text: str) -> tuple[list[str], list[str]] | None:
 
 
 def _inequality(text: str) -> Region | None:
+    if len(bounds := split(text, r"\band\b")) == 2:  # x > 1 and x < 2
+        chains = [chain for bound in bounds if (chain := ascending(bound)) and len(chain[0]) == 2]
+        for (low, low_sign), (high, high_sign) in itertools.permutations(chains, 2):
+            if low[1] == high[0] and re.fullmatch(VARIABLE, low[1]):
+                return _inequality(f"{low[0]}{low_sign[0]}{low[1]}{high_sign[0]}{high[1]}")
+        return None
     if unequal := re.fullmatch(rf"({VARIABLE}) ?≠ ?([^,]+)", text):
         return Region(unequal[1], _all_but(unequal[2]))
     if not (chain := ascending(text)):

@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-CPU_SECONDS = 0.7  # for one comparison; processor time, so that a busy machine changes no verdict
+CPU_SECONDS = 0.5  # for one comparison; processor time, so that a busy machine changes no verdict
 PATIENCE_SECONDS = 60.0  # for a worker that is stuck, start-up included
 
 _SCRIPT = Path(__file__).with_name("worker.py")
@@ -25,6 +25,10 @@ class CheckerError(Exception):
     """The checker broke down, which says nothing about the answer."""
 
 
+class TooExpensive(Exception):
+    """The comparison met its deadline."""
+
+
 def suits(gold: str) -> bool:
     """Whether the gold uses notation that SymPy reads and our own grammar does not."""
     return _NOTATION.search(gold) is not None
@@ -32,8 +36,11 @@ def suits(gold: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def equal(answer: str, gold: str) -> bool:
-    """False if they differ or if deciding costs too much. Raises CheckerError if the worker fails."""
-    return worker().ask(answer, gold)
+    """Raises TooExpensive at the deadline, and CheckerError if the worker fails."""
+    verdict = worker().ask(answer, gold)
+    if verdict == b"T":
+        raise TooExpensive
+    return verdict == b"1"
 
 
 class Worker:
@@ -43,7 +50,7 @@ class Worker:
         self.process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def ask(self, answer: str, gold: str) -> bool:
+    def ask(self, answer: str, gold: str) -> bytes:
         with self._lock:
             try:
                 return self._exchange(json.dumps([answer, gold]).encode() + b"\n")
@@ -53,7 +60,7 @@ class Worker:
                     raise CheckerError(f"the symbolic worker failed: {error}") from error
                 raise
 
-    def _exchange(self, question: bytes) -> bool:
+    def _exchange(self, question: bytes) -> bytes:
         if self.process is None or self.process.poll() is not None:
             self.close()
             # A script of its own, so that the user's __main__ is not imported again, in a session of its
@@ -71,9 +78,9 @@ class Worker:
         poll = select.poll()
         poll.register(self.process.stdout, select.POLLIN)
         verdict = self.process.stdout.read(1) if poll.poll(1000 * PATIENCE_SECONDS) else b""
-        if verdict not in (b"0", b"1"):
+        if verdict not in (b"0", b"1", b"T"):
             raise OSError("it gave no verdict")
-        return verdict == b"1"
+        return verdict
 
     def close(self) -> None:
         if process := self.process:

@@ -29,6 +29,8 @@ _TABLE = {
     "voltage": "V,volt=1",
     "frequency": "Hz,hertz=1 kHz=1000",
     "pressure": "Pa,pascal=1 kPa=1000",
+    "temperature": "kelvin=1",
+    "current": "amp,ampere=1",
     "amount": "mol,mole=1",
     "morning": "am=1",
     "afternoon": "pm=1",
@@ -43,7 +45,7 @@ _KNOWN = {
 }
 _SPELT_OUT = {"mph": "mi/h", "kph": "km/h", "per cent": "%", "celsius": "C", "fahrenheit": "F"}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3}
-_FILLERS = {"unit", "st", "nd", "rd", "th", "of", "the", "total"}
+_FILLERS = {"unit", "st", "nd", "rd", "th", "of", "total"}
 # These change or qualify the number, so they cannot be dropped as a unit can.
 _NOT_A_UNIT = re.compile(
     r"(?i)\b(?:or|and|not|no|nor|but|if|is|than|least|most|plus|minus|maybe|perhaps|wrong|half|factorial|over"
@@ -96,9 +98,10 @@ def _begins_unit(amount: str, rest: str, eager: bool) -> bool:
         return False
     if not (word := re.match(r"[A-Za-z]+", rest)):
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc) ?[\d.]+ ?$", amount) or rest[0] != "°"
-    if re.match(r"(?i)(?:st|nd|rd|th|[ap]\.m)\b", rest):
+    if re.match(r"(?i)(?:st|nd|rd|th|[ap]\.?m)\b", rest):
         return True
-    if amount.endswith(" ") and (len(word[0]) > 2 or (len(word[0]) == 2 and is_unit(word[0]))):
+    compound = len(word[0]) == 2 or rest.startswith("m/s")
+    if amount.endswith(" ") and (len(word[0]) > 2 or (compound and is_unit(word[0]))):
         return True
     return eager and is_unit(word[0])
 
@@ -120,9 +123,10 @@ def _read(text: str) -> tuple[Fraction, Unit] | None:
     multiple = size = Fraction(1)
     dimensions: Counter[str] = Counter()
     nouns, sign, power = set(), 1, 1
+    text = {"K": "kelvin", "A": "ampere"}.get(text, text)  # too often variables to be in the table
     text = re.sub(r" squared\b", "^2", re.sub(r" cubed\b", "^3", text))
     for word, exponent in _PIECE.findall(text):
-        noun = word.lower().removesuffix("s") if len(word) > 2 else word
+        noun = re.sub(r"(?:ie|e|y)?s?$", "", word.lower()) if len(word) > 2 else word
         if word in ("", "per"):
             sign = -1
         elif word in _POWERS:
@@ -143,6 +147,9 @@ def _read(text: str) -> tuple[Fraction, Unit] | None:
 
 def conversion(source: Unit, target: Unit) -> Fraction | None:
     """How many of the target make one of the source. None if they measure different things."""
+    money = {("dollar", 1), ("euro", 1), ("sterling", 1)} & source.dimensions & target.dimensions
+    if money and 1 in (source.size, target.size) and (len(source.dimensions) == 1) != (len(target.dimensions) == 1):
+        return Fraction(1)  # $45 a week, where the question has already said "a week"
     if source.dimensions != target.dimensions or not (source.nouns <= target.nouns or source.nouns > target.nouns):
         return None
     return source.size / target.size

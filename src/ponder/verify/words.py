@@ -59,7 +59,7 @@ def label(text: str) -> tuple[str, str] | None:
 def choice(text: str) -> str | None:
     """The one option that the text picks."""
     if labelled := label(text):
-        return None if re.match(r"is (?:not|wrong|incorrect)", labelled[1]) else labelled[0]
+        return None if re.match(r"is (?!correct|right|the )", labelled[1]) else labelled[0]
     text = plain(text)
     named = set(re.findall(r"\b(?:[B-HJ]\b|[AI]\b(?! (?!is\b|and\b|or\b)[a-z]))(?!')", text))
     picks = re.search(r"(?i:\b(?:is|option|choice|choose|pick|select|with)) \(?[A-J]\b|\b[A-J]\)? is\b", text)

@@ -1,4 +1,4 @@
-"""The symbolic worker, run as a script: a JSON line [answer, gold] in, one byte out.
+"""The symbolic worker, run as a script: a JSON line [answer, gold] in, one byte out (1, 0, or T for time).
 
 Each comparison runs in a fork that the kernel kills at its deadline. That stops even one huge
 multiplication, needs no signal handler, and leaves this process warm for the next question.
@@ -29,7 +29,7 @@ def compare_within(seconds: float, answer: str, gold: str) -> bytes:
         finally:
             os._exit(code)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return {1: b"1", 0: b"0", -signal.SIGPROF: b"0"}.get(code, b"?")
+    return {1: b"1", 0: b"0", -signal.SIGPROF: b"T"}.get(code, b"?")
 
 
 def main() -> None:
