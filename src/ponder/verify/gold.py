@@ -4,7 +4,7 @@ import functools
 import re
 
 from ponder.core.records import THINK_CLOSE
-from ponder.verify import extract, latex, structure, words
+from ponder.verify import extract, hedging, latex, structure, words
 from ponder.verify.compare import MAX_ANSWER
 from ponder.verify.statement import Form
 
@@ -32,9 +32,9 @@ def _unwrap(text: str) -> str:
     if line := re.search(r"(?:(?<!#)####(?!#)|^A:(?!.*\bB:))([^\n]*)\Z", text[-MAX_ANSWER:], re.MULTILINE):
         return line[1]
     if boxes := latex.boxes(text):
-        if not (filled := [extract.Mark(*box) for box in boxes if box.content]):
+        if not (filled := [hedging.Mark(*box) for box in boxes if box.content]):
             raise ValueError(r"its \boxed{} is empty or is never closed")
-        return extract.join_lists(text, filled[-4 * extract.MAX_MARKS :])[-1].answer or ""
+        return hedging.join_lists(text, filled[-4 * hedging.MAX_MARKS :])[-1].answer or ""
     if "</answer>" in text:
         return text.rpartition("</answer>")[0].rpartition("<answer>")[2]
     if wrapped := re.fullmatch(

@@ -127,6 +127,7 @@ def _choose(candidates: list[_Candidate]) -> _Candidate | None:
         [c for c in candidates[-1:] if _LINKS.search(c.before) and results] or results,
         [c for c in candidates if _LINKS.search(c.before)],
         [c for c in candidates if not _PREPOSITION.search(c.before)],
+        [c for c in candidates if re.match(r"\\?[$€£]\d", c.text)],
     ):
         if kept and len({c.text for c in kept}) == 1:
             return kept[-1]
@@ -141,6 +142,7 @@ def _candidates(sentence: str) -> list[_Candidate]:
     bare = [token.replace("**", "").strip("`") for token in tokens]
     kinds = "".join(map(_kind, bare))
     found, end = [], 0
+    # Patterns over the tokens' kinds: operands and operators, joined by conjunctions, then a unit.
     run = r"(?:v?o+)?[nv](?:o+[nv]|n)*|vo+v(?:o+[nv])*"
     for match in re.finditer(rf"(?:{run})(?:u*j(?:{run}))*(?:[uv]*u)?", kinds):
         text = " ".join(bare[match.start() : match.end()])
