@@ -40,6 +40,7 @@ class Grpo:
         settings = self.settings
         sampled = self._sample(number, 0, tick)
         metrics: Row = describe(sampled) | {"teaching_groups": mean(map(_teaches, sampled))}
+        metrics |= {f"logged/{name}": value for name, value in self.rewards.metrics.items()}
         if number == 1 and metrics["truncated"] >= 0.5:
             log.warning(
                 "%.0f%% of replies hit the length cap: consider a higher --max-tokens.",
