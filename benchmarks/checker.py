@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ponder.verify import check_answer, read_gold
+from ponder.verify import check_answer, read_gold, symbolic
 
 Case = tuple[str, str, bool]  # response, gold, label
 
@@ -134,7 +134,8 @@ def golds(data: Path, show: bool) -> None:
 def worst_cases() -> None:
     slowest = max(timed(reply, gold)[1] for reply in HOSTILE for gold in ("7", "x+y+z", "1, 2", "yes"))
     print(f"\nSlowest of {len(HOSTILE)} hostile replies: {slowest:.0f} ms")
-    for name, answer in (("first call", "55"), ("later call", "56"), ("deadline", "9^{9^{9^9}}")):
+    symbolic.worker().close()  # reading the golds has started it
+    for name, answer in (("cold call", "55"), ("later call", "56"), ("deadline", r"\sum_{k=1}^{3} k^{9^{9^9}}")):
         _, milliseconds = timed(boxed(answer), r"\sum_{k=1}^{10} k")
         print(f"Symbolic worker, {name}: {milliseconds:.0f} ms")
 

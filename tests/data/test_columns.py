@@ -238,3 +238,10 @@ def test_an_unreadable_conversation_is_not_graded_as_an_empty_reply(write):
     source = write([{"messages": messages, "answer": 4} for messages in (CHAT, [turn("robot", "q"), CHAT[2]])])
     with pytest.raises(PonderError, match="line 2"):
         load_problems(source, need=GRADE)
+
+
+def test_a_solution_that_marks_no_answer_is_not_a_gold(write):
+    source = write("problem,solution\nq1,Add them. #### 12\nq2,We add 5 and 7 to get 12.\nq3,#DIV/0!\n", "set.csv")
+    with pytest.raises(PonderError, match=r"(?s)line 3: .*no final answer is marked.*line 4: .*missing value"):
+        load_problems(source)
+    assert [problem.gold for problem in load_problems(source, skip_bad_rows=True)] == ["12"]

@@ -1,4 +1,4 @@
-"""The checker on labelled cases. The labels in the two case files are model-labelled."""
+"""The checker on labelled cases. The labels in the case files are model-labelled."""
 
 import gzip
 import json
@@ -46,6 +46,9 @@ def test_every_case_of_a_kind(kind):
         (" 025\n", "025"),
         (r"\$18.90", r"\$18.90"),
         ("None of the above", "None of the above"),
+        ("All real numbers except 3", "All real numbers except 3"),
+        ("3 hours and 20 minutes", "3 hours and 20 minutes"),
+        ("x + y = 3\nx - y = 1", "x + y = 3\nx - y = 1"),
     ],
 )
 def test_the_whole_gold_is_read(raw, gold):
@@ -62,6 +65,13 @@ def test_the_whole_gold_is_read(raw, gold):
         (r"\boxed{\frac{1}{2}", "never closed"),
         (r"\frac{1}{2", "braces"),
         ("First add the two numbers together.\nThen halve what you get and round down.", "no final answer"),
+        ("Add 3 and 4 to get 7, then double it to get 14.", "no final answer"),
+        ("Tom buys 7 more pens. That makes 12 in all.", "no final answer"),
+        ("5 + 7 = 12\n12 * 2 = 24", "no final answer"),
+        ("The answer is found by adding 5 and 7 to get 12. Then halve it.", "no final answer"),
+        ("小明有5个苹果。所以一共有12个。", "no final answer"),
+        ("#DIV/0!", "missing value"),
+        ("NaN", "missing value"),
     ],
 )
 def test_an_unreadable_gold_is_refused_with_its_cause(raw, cause):
@@ -101,6 +111,32 @@ def test_a_guess_inside_pre_opened_thinking_is_no_answer():
 )
 def test_a_cut_off_reply_counts_only_what_it_closed(text, correct):
     assert verdict(text, finished=False).correct is correct
+
+
+@pytest.mark.parametrize("times", [" x ", "X", " * "])
+def test_the_result_of_a_product_is_the_answer(times):
+    assert verdict(f"So he has 3{times}4 = 12 pens.") == Verdict(True, "12")
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "undone", "done"),
+    [
+        ("Add 1,500 and 2,500.", "4000", "2,500 + 1500", "4,000"),
+        ("Ada has five books and gets seven.", "12", "5 + 7", "12.0"),
+        ("Add 5 and 7.", "12", "5.0 + 07", "5.0 + 07 = 12"),
+        ("Add $5 and $7.", r"\$12", "5 + 7", "12"),
+        ("Add 1/2 and 1/3.", r"\frac{5}{6}", "1/2 + 1/3", "5/6"),
+        ("Divide 1 by 3.", r"\frac{1}{3}", "1/2 - 1/6", r"0.\overline{3}"),
+        ("Compute $7!$.", "5040", "7!", "7! = 5040"),
+        (r"Simplify $\dfrac{6}{8}$.", r"\frac{3}{4}", r"\frac{6}{8}", "0.75"),
+        (r"Simplify $\sqrt{18}$.", r"3\sqrt{2}", r"\sqrt{18}", r"\sqrt2 \cdot 3"),
+        ("Expand $(x + 1)^2$.", "x^2+2x+1", "(x+1)^{2}", "1 + 2x + x^2"),
+        ("Which is larger, 1/2 or 0.2 + 0.1?", "0.5", "0.2 + 0.3", "1/2"),
+    ],
+)
+def test_work_left_undone_is_wrong_however_it_is_spelt(question, gold, undone, done):
+    assert verdict(rf"\boxed{{{undone}}}", gold, question).correct is False
+    assert verdict(rf"\boxed{{{done}}}", gold, question).correct is True
 
 
 def test_restating_the_question_is_not_answering_it():

@@ -173,3 +173,13 @@ def test_a_file_that_fails_to_import_is_named_with_its_line(tmp_path):
 def test_a_function_that_misbehaves_is_named_with_the_cause(function, cause):
     with pytest.raises(PonderError, match=f"<lambda>.*{cause}"):
         Rewards([function]).score([reply()])
+
+
+def test_a_function_that_wants_messages_is_told_why_it_got_strings():
+    with pytest.raises(PonderError, match="Completions are strings"):
+        Rewards([lambda completions, **_: [len(completions[0][0]["content"])]]).score([reply()], chat=False)
+
+
+def test_a_factory_is_told_from_a_reward():
+    with pytest.raises(PonderError, match="call it in a file"):
+        Rewards([lambda limit: lambda **_: [limit]]).score([reply()])

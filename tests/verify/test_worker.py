@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from ponder.core.records import Problem, Reply
-from ponder.verify import check_answer, judge, symbolic
+from ponder.verify import check_answer, judge, read_gold, symbolic
 
 SUM = r"\sum_{k=1}^{10} k"
 
@@ -41,7 +41,22 @@ def test_a_tower_is_wrong_and_the_worker_lives_on():
     assert correct(r"\boxed{54}") is False
     process = symbolic.worker().process
     assert correct(r"\boxed{9^{9^{9^9}}}") is False
+    assert correct(r"\boxed{\sum_{k=1}^{3} k^{9^{9^9}}}") is False
     assert correct(r"\boxed{50+5}") and symbolic.worker().process is process
+
+
+def test_the_worker_starts_when_a_gold_that_needs_it_is_read():
+    symbolic.worker().close()
+    read_gold(r"\begin{pmatrix} 31 \\ 41 \end{pmatrix}")
+    assert symbolic.worker().process is None
+    read_gold(r"\sum_{k=1}^{31} k")
+    assert (process := symbolic.worker().process) is not None
+    assert correct(r"\boxed{496}", r"\sum_{k=1}^{31} k") and symbolic.worker().process is process
+
+
+def test_a_plain_tower_does_not_wait_for_the_worker(monkeypatch):
+    monkeypatch.setattr(symbolic, "equal", None)
+    assert correct(r"\boxed{8^{8^{8^8}}}") is False
 
 
 def test_model_text_is_never_executed(tmp_path):

@@ -1,20 +1,17 @@
 """Whether a reply is right."""
 
 import logging
-import re
 from dataclasses import dataclass
 from fractions import Fraction
 
 from ponder.core.records import Problem, Reply
 from ponder.verify import countdown
-from ponder.verify.compare import MAX_ANSWER, same
+from ponder.verify.compare import same
 from ponder.verify.extract import committed
 from ponder.verify.gold import form_of, read_gold
-from ponder.verify.latex import tidy, ungroup
+from ponder.verify.restating import restates
 from ponder.verify.statement import Form
 
-_NUMBER = r"\d+(?:\.\d+)?"
-_NOTATION = re.compile(r"\* ?10\^\{?-?\d+|(?<=\d)[eE][-+]?\d+|(?<=[a-z}])\^\{?-?\d|_\{?\d+")  # 10^3, cm^2, base 8
 _log = logging.getLogger(__name__)
 
 
@@ -61,24 +58,4 @@ def _form(problem: Problem, gold: str | None) -> Form:
 def _is_right(answer: str, gold: str, problem: Problem) -> bool:
     if problem.checker == "countdown":
         return countdown.solves(answer, problem.columns["numbers"], Fraction(gold))
-    return same(answer, gold) and not _restates(answer, gold, problem)
-
-
-def _restates(answer: str, gold: str, problem: Problem) -> bool:
-    """Whether a plain number was asked for, and the answer is a calculation on the question's numbers.
-
-    Otherwise a model in training soon finds that "What is 12 + 7?" can be answered with 12 + 7.
-    """
-    if not problem.messages or len(answer) > MAX_ANSWER or not re.fullmatch(r"-?[\d,]+(\.\d+)?", gold):
-        return False
-    asked = set(re.findall(_NUMBER, problem.messages[-1]["content"]))
-    pieces = [piece.strip() for piece in re.split(r"[=≈,;]|\bor\b", ungroup(tidy(answer)))]
-    calculations = [piece for piece in pieces if _calculates(piece, asked, fraction_allowed="." in gold)]
-    return bool(calculations) and not any(same(piece, gold) for piece in pieces if piece not in calculations)
-
-
-def _calculates(text: str, asked: set[str], fraction_allowed: bool) -> bool:
-    numbers = re.findall(_NUMBER, _NOTATION.sub("", text))
-    if fraction_allowed and len(numbers) <= 3 and re.search(r"/|\\frac", text):  # 1/2 is a way to write 0.5
-        return False
-    return len(numbers) > 1 and not asked.isdisjoint(numbers)
+    return same(answer, gold) and not (problem.messages and restates(answer, gold, problem.messages[-1]["content"]))

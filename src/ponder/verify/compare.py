@@ -27,7 +27,8 @@ def same(answer: str, gold: str, *, deep: bool = True) -> bool:
         return False
 
 
-def _squeeze(text: str) -> str:
+def squeeze(text: str) -> str:
+    """Tidy text without the spaces and braces that change nothing."""
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"([_^])\{(\w)\}", r"\1\2", plain(text)))
 
 
@@ -65,7 +66,7 @@ class _Comparison:
     def match(self, answer: str, gold: str) -> bool:
         if not answer or self.nesting > MAX_NESTING:
             return False
-        if _squeeze(answer) == _squeeze(gold):
+        if squeeze(answer) == squeeze(gold):
             return True
         self.nesting += 1
         rules = (self.worded, self.regions, self.lists, self.equations, self.arrays, self.ratios)
@@ -142,7 +143,7 @@ class _Comparison:
                 said[-1] == "0" and not _constant(said[0])
             )
             return (structure.is_name(said[0]) or not unsolved) and self.match(said[-1], gold)
-        if len({_squeeze(sides[0]).replace("f(x)", "y") for sides in (said, meant)}) == 1:
+        if len({squeeze(sides[0]).replace("f(x)", "y") for sides in (said, meant)}) == 1:
             return self.match(said[-1], meant[-1])
         a, g = (parse(f"({sides[0]})-({sides[-1]})") for sides in (said, meant))
         if a is None or g is None or not variables(g):
@@ -150,11 +151,12 @@ class _Comparison:
         return arithmetic.proportional(a, g)
 
     def rounds(self, exact: str, rounded: str) -> bool:
-        """Whether the second is the first to within a twentieth, as in √2 ≈ 1.41."""
+        """Whether the second is the first to its last digit, as in √2 ≈ 1.41. 100 ≈ 104 is two guesses."""
         a, b = (units.quantity(text).amount for text in (exact, rounded))
         error = parse(f"|({a})/({b})-1|")
         size = None if error is None else arithmetic.value(error)
-        return size is not None and bool(20 * size < 1)
+        digits = re.fullmatch(r"-?(\d*)\.?(\d+)(?:(?: ?\* ?10\^|[eE])[-+{}\d]+)?", b)
+        return bool(size is not None and digits and size * max(20, int(digits[1] + digits[2])) < 1)
 
     def arrays(self, answer: str, gold: str) -> bool | None:
         if rows := structure.matrix(gold) or structure.matrix(answer):
@@ -202,10 +204,12 @@ class _Comparison:
 
     def values(self, answer: str, gold: str, factor: Fraction = Fraction(1)) -> bool:
         """Whether factor times the answer is the gold."""
-        if factor == 1 and _squeeze(answer) == _squeeze(gold):
+        if factor == 1 and squeeze(answer) == squeeze(gold):
             return True
         a, g = parse(answer), parse(gold)
         if g is None:
+            if a is not None and not variables(a) and arithmetic.value(a) is None:
+                return False  # a tower: the worker would only run to its deadline
             # Only the gold can call for the worker. A reply that is an unevaluated integral is no answer.
             return self.deep and factor == 1 and symbolic.suits(gold) and symbolic.equal(answer, gold)
         return a is not None and arithmetic.equal(a if factor == 1 else Apply("*", (factor, a)), g)

@@ -154,7 +154,9 @@ def _describe(error: BaseException) -> str:
 
 def _advice(error: Exception, kwargs: Mapping[str, Any]) -> str:
     if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
-        return ". Add **kwargs to its parameters."
+        return ". Add **kwargs to its parameters. If it makes a reward function, call it in a file and name the result."
+    if "string indices" in str(error) and isinstance(kwargs["completions"][0], str):
+        return ". Completions are strings here. For messages, use a chat format and no text column named 'prompt'."
     if isinstance(error, KeyError) or (isinstance(error, TypeError) and "required" in str(error)):
         return f". It is called with: {', '.join(kwargs)}."
     return ""

@@ -10,7 +10,6 @@ from ponder.verify.statement import MAX_SENTENCE, Form
 
 WINDOW = 50_000  # characters at the end of a reply in which its answer is sought
 
-
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
 _HASHES = re.compile(r"(?m)(?<!#)#### ?\n?(?!#)(.+)|^A: ?(.+)\s*\Z")
 _CUE = re.compile(
@@ -77,7 +76,7 @@ def _firm_marks(text: str, form: Form, finished: bool) -> list[Mark]:
         content = (line[1] or line[2]).strip()
         is_last = line.end() == len(text)
         heading = not is_last and re.search(r"[A-Za-z]{3}", content) and not re.match(r"\W{0,2}\d+(?![\d.)])", content)
-        if not heading and "\\boxed" not in content and not _CUE.search(content):
+        if not (heading or re.match(statement.STEP, content)) and "\\boxed" not in content and not _CUE.search(content):
             marks.append(Mark(line.start(), line.start() + len(line[0].rstrip()), _given(content, form)))
     marks.sort(key=lambda mark: mark.start)
     return [m._replace(answer=None) if m.answer and is_placeholder(m.answer) else m for m in marks]

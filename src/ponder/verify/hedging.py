@@ -19,7 +19,8 @@ _CORRECTION = re.compile(
     r"|scratch that|on second thoughts?|hold on|final answer|not right|should be|rather|no(?=[,.:!]))\b"
 )
 _RETRACTION = re.compile(
-    r"(?i)(?:\b(?:that|this|which|it)|^\W{0,4})(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
+    r"(?i)(?:\b(?:that|this|which|it)(?: answer| result)?|^\W{0,4})(?:(?:'s| is| was| seems| looks) (?:wrong|incorrect)"
+    r"|(?:'s| is| was| does| can?) ?(?:not|n't)(?: be| seem| look)? (?:right|correct))"
     r"|\b(?:i mean\b|correction:|scratch that|i made an? (?:mistake|error)|no,? wait|on second thoughts?"
     r"|(?:actually|wait|no|sorry),? (?:no\b|it(?:'s| is| should be)(?= \W{0,3}\d)))"
 )

@@ -8,6 +8,7 @@ from ponder.verify import units, words
 from ponder.verify.latex import FUNCTIONS, plain, tidy
 
 MAX_SENTENCE = 1000  # characters
+STEP = r"\**(?:Step|Case|Part|Problem|Question) \d{1,2}\b"  # a heading, whose number is no answer
 
 
 class Form(Enum):
@@ -29,12 +30,16 @@ _BREAK = re.compile(
 )
 _TOKEN = re.compile(rf"(?s)(?:{_MATH}|\\text ?\{{[^{{}}]*\}}|[^\s\u4e00-\u9fff])+|[\u4e00-\u9fff]+")
 _POWER = re.compile(r"(?<=[\w)])\*\*(?=[\d(])")
-_BULLET = re.compile(r"^(?:[-*•>] |#+ |(?:Step )?\d{1,2}[.):] (?=\D))+")
+_BULLET = re.compile(rf"^(?:[-*•>] |#+ |{STEP}[.):*]* ?|\d{{1,2}}[.):] (?=\D))+")
 _OPERATOR = re.compile(r"[-+−*/×÷·=≈<>≤≥±^∪x]|[<>]=|\\[A-Za-z]+")
 _ASIDE = re.compile(
     r"(?i),? \b(?:because|since|which|after|before|when|if|while|given|assuming|as (?:it|we|the|shown)|rather than"
     r"|instead of)\b[^,]*|^(?:so,? |thus,? |therefore,? )?(?:because|since|after|before|when|if|given)\b[^,]*,"
     r"|, not\b.*| \((?![^()]*\bor\b)[^()]*[A-Za-z]{3}[^()]*\)"
+)
+_WORKING = re.compile(  # "divide 36 by 4, which gives 9": here the clause is the result, and no aside
+    r"(?i)(?:\b(?:add|subtract|multipl|divid)(?:(?!=|\b(?:get|giv|is\b|ha[sv])).){1,80}|\d ?[-+*/×÷] ?\d+,?)"
+    r" which (?=is|gives|equals|leaves|makes|results|yields)"
 )
 _LINKS = re.compile(r"(?i)(?:\b(?:is|are|was|were|be|equals?|(?:equal|equivalent) to|total of|gets?|gives)|:|是|为)$")
 _PREPOSITION = re.compile(
@@ -68,7 +73,7 @@ def sentences(text: str) -> list[str]:
 
 def closing(text: str, form: Form) -> str | None:
     """The answer in a reply that marks none: that of its last sentence to hold one."""
-    last = sentences(text[-3 * MAX_SENTENCE :])
+    last = sentences(re.sub(r"\n\d{1,2}\. (?=[A-Z][a-z])", "\n", text[-3 * MAX_SENTENCE :]))  # less a list's numbers
     for _ in range(2):  # pleasantries may follow the answer
         if len(last) > 1 and _is_afterword(last[-1], form):
             last.pop()
@@ -99,7 +104,7 @@ def stated(sentence: str, form: Form, alone: bool = True) -> str | None:
     if form is Form.WORDS:
         clause = trim(sentence if words.label(tidy(sentence)) else _ASIDE.sub("", sentence))
         return re.sub(r"(?i)^(?:so|thus|therefore|hence),? ", "", clause) or None
-    main = _ASIDE.sub("", sentence)
+    main = _ASIDE.sub("", _WORKING.split(sentence)[-1])
     conclusion = main if re.search(r"\bor\b", main) else _CONSEQUENCE.split(main)[-1]
     candidates = _candidates(conclusion) or _candidates(main) or _candidates(sentence)
     if not candidates:
@@ -138,6 +143,7 @@ def _candidates(sentence: str) -> list[_Candidate]:
     """Each unbroken run of mathematics, with its unit. "10 or 12" and "3, 4 and 5" are one run each."""
     sentence = re.sub(r"<<[^<>]*>>", "", _POWER.sub("^", sentence))  # <<5+7=12>> is GSM8K's calculator
     sentence = re.sub(r"(?i)(?:\bnegative|(?<=\bis )minus) (?=\d)", "-", sentence)
+    sentence = re.sub(r"(?<=\d) ?[xX] ?(?=\d)", " × ", sentence)
     tokens = _TOKEN.findall(re.sub(r"(?<=[A-Za-z]{2})([:=])(?=\S)(?!\*)", r" \1 ", sentence))
     bare = [token.replace("**", "").strip("`") for token in tokens]
     kinds = "".join(map(_kind, bare))

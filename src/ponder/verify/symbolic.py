@@ -50,6 +50,11 @@ class Worker:
         self.process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
+    def start(self) -> None:
+        """Let it warm up in the background. A failure is reported when it is first asked."""
+        with self._lock, contextlib.suppress(OSError):
+            self._running()
+
     def ask(self, answer: str, gold: str) -> bytes:
         with self._lock:
             try:
@@ -60,7 +65,7 @@ class Worker:
                     raise CheckerError(f"the symbolic worker failed: {error}") from error
                 raise
 
-    def _exchange(self, question: bytes) -> bytes:
+    def _running(self) -> subprocess.Popen[bytes]:
         if self.process is None or self.process.poll() is not None:
             self.close()
             # A script of its own, so that the user's __main__ is not imported again, in a session of its
@@ -73,11 +78,15 @@ class Worker:
                 bufsize=0,
                 start_new_session=True,
             )
-        assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(question)
+        return self.process
+
+    def _exchange(self, question: bytes) -> bytes:
+        process = self._running()
+        assert process.stdin and process.stdout
+        process.stdin.write(question)
         poll = select.poll()
-        poll.register(self.process.stdout, select.POLLIN)
-        verdict = self.process.stdout.read(1) if poll.poll(1000 * PATIENCE_SECONDS) else b""
+        poll.register(process.stdout, select.POLLIN)
+        verdict = process.stdout.read(1) if poll.poll(1000 * PATIENCE_SECONDS) else b""
         if verdict not in (b"0", b"1", b"T"):
             raise OSError("it gave no verdict")
         return verdict

@@ -34,7 +34,7 @@ _TABLE = {
     "amount": "mol,mole=1",
     "morning": "am=1",
     "afternoon": "pm=1",
-    "": "dozen=12 hundred=100 thousand=1e3 million=1e6 billion=1e9 trillion=1e12"
+    "": "dozen=12 hundred=100 thousand=1e3 million=1e6 billion,bn=1e9 trillion=1e12 lakh=1e5 crore=1e7"
     " halve=1/2 third=1/3 fourth=1/4 fifth=1/5 tenth=1/10 hundredth=1/100 thousandth=1/1000",
 }
 _KNOWN = {
@@ -44,6 +44,7 @@ _KNOWN = {
     for name in entry.partition("=")[0].split(",")
 }
 _SPELT_OUT = {"mph": "mi/h", "kph": "km/h", "per cent": "%", "celsius": "C", "fahrenheit": "F"}
+_SCALES = {"k": "thousand", "K": "thousand", "M": "million", "B": "billion"}  # after a price: $5k
 _POWERS = {"square": 2, "sq": 2, "cubic": 3}
 _FILLERS = {"unit", "st", "nd", "rd", "th", "of", "total"}
 # These change or qualify the number, so they cannot be dropped as a unit can.
@@ -118,6 +119,7 @@ def _read(text: str) -> tuple[Fraction, Unit] | None:
     """What the phrase multiplies its number by (a million), and its unit. None if it is not a unit."""
     text = re.sub(r"(?i)\b([ap])\.?m\b", lambda m: m[1].lower() + "m", text)
     text = re.sub(f"(?i){'|'.join(_SPELT_OUT)}", lambda m: _SPELT_OUT.get(m[0].lower(), m[0]), text)
+    text = re.sub(r"(?<=[¤€£¥₹] )[kKMB]\b|^k$", lambda m: _SCALES[m[0]], text)
     if _NOT_A_UNIT.search(text) or _PIECE.sub("", text).strip(" *.,'(){}"):
         return None
     multiple = size = Fraction(1)

@@ -4,6 +4,7 @@ Each comparison runs in a fork that the kernel kills at its deadline. That stops
 multiplication, needs no signal handler, and leaves this process warm for the next question.
 """
 
+import gc
 import json
 import os
 import signal
@@ -33,6 +34,7 @@ def compare_within(seconds: float, answer: str, gold: str) -> bytes:
 
 
 def main() -> None:
+    gc.disable()  # it would take a third of the start-up, and the forks are too short-lived to need it
     compare(r"\frac{x^2}{2}+1", r"\sum_{k=1}^{2} (k+x)")  # fills caches that every fork then inherits
     for line in sys.stdin:
         os.write(1, compare_within(float(sys.argv[1]), *json.loads(line)))
