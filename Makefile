@@ -18,7 +18,7 @@ lint: .venv/installed-dev
 setup: .venv/installed-dev
 
 .venv/bin/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
 
 .venv/installed: pyproject.toml constraints.txt | .venv/bin/python
 	$(INSTALL) .

@@ -57,7 +57,10 @@ STOCK = {
     ),
     "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
-    "uneven-layers": ("gemma4_text", {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}),
+    "uneven-layers": (
+        "gemma4_text",
+        {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "global_head_dim": 16},
+    ),
     "own-attention": ("bloom", {}),
 }
 

@@ -90,7 +90,7 @@ def test_no_pass_is_run_for_nothing(grpo, changes, passes, monkeypatch):
 
 def test_the_longest_sequence_is_tried_before_any_step(grpo, monkeypatch, tmp_path):
     def run(self, examples, *_):
-        raise torch.OutOfMemoryError if len(examples[0].tokens) >= 500 else AssertionError
+        raise torch.OutOfMemoryError("CUDA out of memory") if len(examples[0].tokens) >= 500 else AssertionError
 
     monkeypatch.setattr(Passes, "run", run)
     with pytest.raises(ponder.PonderError, match="ran out of memory"):
@@ -111,6 +111,21 @@ def test_a_run_that_cannot_learn_stops_early_and_says_why(grpo, changes, advice,
         grpo(steps=50, patience=3, **changes)
     assert "hit the length cap" in caplog.text
     assert [row["grad_norm"] for row in rows(tmp_path / "run", "metrics")] == [None] * 3
+
+
+def test_a_reward_that_has_risen_to_its_top_ends_the_run_well(grpo):
+    def saturating(completions, trainer_state, **_):
+        return [int(trainer_state.global_step > 1 or index % 2) for index in range(len(completions))]
+
+    summary = grpo(reward=saturating, steps=50, patience=3)
+    assert (summary["steps"], summary["updated_steps"], summary["evaluations"][-1]["step"]) == (5, 2, 5)
+    assert "rose to 1" in summary["stopped"]
+
+
+def test_columns_may_describe_the_training_data_alone(grpo, sums, tmp_path):
+    (tmp_path / "odd.csv").write_text("Task,Key\n50+1?,51\n")
+    summary = grpo(data=tmp_path / "odd.csv", columns="question=Task,answer=Key", eval_data=sums)
+    assert summary["evaluations"][0]["problems"] == 10
 
 
 def test_a_stale_sampler_stops_the_run(grpo, monkeypatch):

@@ -12,8 +12,10 @@ import tiny
 from runs import SMALL, flags, outcome, process, rows
 
 import ponder
+from ponder.core.interrupts import deferred_signals
 from ponder.core.run import open_run
 from ponder.core.settings import GrpoSettings
+from ponder.data.tasks import TASKS
 
 
 @pytest.fixture
@@ -41,6 +43,9 @@ def test_a_signalled_process_resumes_bit_for_bit(settings, number, status, kept,
     assert ended.returncode == status
     assert "Traceback" not in ended.stderr
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step-{kept}.safetensors"]
+    assert (tmp_path / "run/model").exists() == (number != signal.SIGKILL)
+    with pytest.raises(ponder.PonderError, match="has not finished"):
+        ponder.eval(model=tmp_path / "run", data=settings["data"], out=tmp_path / "eval")
     ponder.grpo(out=tmp_path / "run", **settings)
     ponder.grpo(out=tmp_path / "whole", **settings)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
@@ -131,6 +136,40 @@ def test_changed_data_or_weights_under_the_same_name_are_refused(settings, tmp_p
     Path(settings["data"]).write_text(Path(settings["data"]).read_text().replace("?", "="))
     with pytest.raises(ponder.PonderError, match="contents of --data"):
         ponder.grpo(**settings)
+
+
+def test_a_reward_that_crashes_loses_no_step_and_can_be_mended_but_not_changed_afterwards(settings, tmp_path):
+    def write(body):
+        (tmp_path / "mine.py").write_text(f"def f(completion_ids, trainer_state, **_):\n    return {body}\n")
+
+    settings |= {"reward": f"{tmp_path}/mine.py:f", "out": tmp_path / "run"}
+    write("[sum(ids) % 2 + 0 / (3 - trainer_state.global_step) for ids in completion_ids]")
+    with pytest.raises(ponder.PonderError, match="ZeroDivisionError"):
+        ponder.grpo(**settings)
+    assert (tmp_path / "run/checkpoints/step-3.safetensors").exists()
+    write("[sum(ids) % 2 for ids in completion_ids]")
+    assert ponder.grpo(**settings)["steps"] == 4
+    write("[len(ids) for ids in completion_ids]")
+    with pytest.raises(ponder.PonderError, match="contents of --reward"):
+        ponder.grpo(**settings)
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_block_its_folder(settings, tmp_path):
+    with pytest.raises(ponder.PonderError, match="failed"):
+        ponder.grpo(out=tmp_path / "run", **(settings | {"reward": lambda **_: 1 / 0}))
+    assert ponder.grpo(out=tmp_path / "run", **(settings | {"seed": 1}))["steps"] == 4
+
+
+def test_a_tasks_name_wins_over_a_folder_of_that_name(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in TASKS:
+        (tmp_path / name).mkdir()
+        assert GrpoSettings(**(settings | {"data": name, "out": name})).data == name
+
+
+def test_a_signal_after_the_last_tick_is_not_lost():
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"), deferred_signals():
+        signal.raise_signal(signal.SIGTERM)
 
 
 def test_two_runs_cannot_share_a_folder(settings, tmp_path):

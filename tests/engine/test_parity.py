@@ -65,6 +65,25 @@ def test_training_on_runs_longer_than_a_block(name):
     assert_trains_as_stock(tiny.policy(name), tiny.model(name), lengths=(300, 5, 270, 130))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"), [("llama", {}), ("soft-capped", {}), ("sliding", {"sliding_window": 999})]
+)
+def test_what_is_kept_for_the_backward_pass_grows_with_the_tokens_alone(name, changes):
+    def kept(length):
+        rng, sizes = random.Random(0), {}
+        prompt = tokens(rng, length)
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            states, _ = tiny.policy(name, **changes).states([prompt + tokens(rng, length // 2) for _ in range(4)])
+        return sum(sizes.values()) / len(states)
+
+    assert kept(600) < 1.1 * kept(60)
+
+
 def test_state_that_bypasses_attention_is_caught_by_the_probe_alone():
     def leaky():
         model = tiny.model()

@@ -18,7 +18,7 @@ REAL_TEMPLATES = {
     "qwen2_5": (QWEN, "<|im_end|>", False),
     "qwen3": (QWEN, "<|im_end|>", False),
     "qwen3_thinking_2507": (QWEN, "<|im_end|>", True),
-    "qwen3_5_nothink": (QWEN, "<|im_end|>", False),
+    "qwen3_5_nothink": (QWEN, "<|im_end|>", True),
     "deepseek_r1_distill": (R1, "<｜end▁of▁sentence｜>", True),
     "llama3": (LLAMA, "<|eot_id|>", False),
     "llama3_1": (LLAMA, "<|eot_id|>", False),
@@ -39,6 +39,7 @@ def test_reasoning_survives_the_template_and_thinking_opens_once(name, trace):
     chat = real(name)
     completion = chat.decode(chat.completion(QUESTION, trace))
     opener = "" if chat.opens_thinking else "<think>\n"
+    assert (chat.render(QUESTION) + completion).count("<think>") == 1
     assert completion == f"{opener}MARKER\n</think>\n\n42{REAL_TEMPLATES[name][1]}"
 
 
@@ -90,6 +91,7 @@ def test_a_base_model_gets_the_plain_template_and_keeps_it_when_saved(adds_bos, 
 @pytest.mark.parametrize(
     "text",
     [
+        'Q "é" \\boxed{{}} {{ question }}\nA: <think>',
         'Q "é" \\boxed{{}} {question}\r\nA: <think>\r\n',
         'Q "é" \\boxed{{ "{{}}" }} {{ messages[0].content }}\nA: <think>',
     ],
@@ -101,7 +103,10 @@ def test_a_users_file_is_plain_text_or_jinja(text, tmp_path):
     assert chat.opens_thinking
 
 
-@pytest.mark.parametrize(("text", "cause"), [("Q: {prompt}", "leaves the question out"), ("{% if", "failed")])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("Q: {prompt}", "leaves the question out"), ("{% if", "failed"), ("{{ 1 + messages }}", "failed")],
+)
 def test_a_broken_template_is_refused(text, cause, tmp_path):
     (tmp_path / "mine.txt").write_text(text)
     with pytest.raises(PonderError, match=cause):

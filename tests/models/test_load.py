@@ -4,6 +4,7 @@ import shutil
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from ponder import PonderError
@@ -43,12 +44,14 @@ def test_missing_weights_are_not_made_up(folder):
 
 
 def test_a_model_whose_sampling_defaults_contradict_each_other_can_still_be_saved(folder, tmp_path):
-    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.7, "eos_token_id": [1, 9]}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"temperature": 0.7, "length_penalty": 1.1, "eos_token_id": [1, 9]})
+    )
     load_policy(str(folder), CPU).save(tmp_path / "saved")
     assert load_policy(str(tmp_path / "saved"), CPU).chat.stop_ids == [1, 2, 9]
 
 
-@pytest.mark.parametrize("name", ["gpu", "cuda:99", "cpu:x"])
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "cpu:x", "cpu:"])
 def test_an_absent_device_is_named(name):
     with pytest.raises(PonderError, match=name):
         choose_device(name)
@@ -59,3 +62,27 @@ def test_a_soft_capped_model_keeps_its_cap(tmp_path):
     assert policy.fallback is None
     expected = tiny.model("soft-capped")(torch.tensor([policy.sample.sequences[0]])).logits[0]
     torch.testing.assert_close(policy.sample.logits[0], expected)
+
+
+def test_a_model_without_its_tokenizer_is_refused(tmp_path):
+    tiny.model("qwen2").save_pretrained(tmp_path)
+    with pytest.raises(PonderError, match="tokenizer"):
+        load_policy(str(tmp_path), CPU)
+
+
+def test_a_model_that_is_not_causal_is_refused(folder):
+    transformers.BertLMHeadModel(transformers.BertConfig(**tiny.SHAPE)).save_pretrained(folder)
+    with pytest.raises(PonderError, match="not a causal model"):
+        load_policy(str(folder), CPU)
+
+
+def test_an_adapter_is_tied_to_the_weights_that_it_was_trained_on(folder, tmp_path):
+    load_policy(str(folder), CPU, lora=2).save(tmp_path / "adapter")
+    # Unmerged, since bfloat16 would round a small adapter away.
+    assert load_policy(str(tmp_path / "adapter"), CPU, "bfloat16").model.peft_config
+    tiny.save(folder, seed=1)
+    with pytest.raises(PonderError, match="trained on other weights"):
+        load_policy(str(tmp_path / "adapter"), CPU)
+    shutil.rmtree(folder)
+    with pytest.raises(PonderError, match="is gone"):
+        load_policy(str(tmp_path / "adapter"), CPU)

@@ -30,7 +30,7 @@ class _Display(logging.Handler):
             self.progress.update(self.task, description=work.activity, completed=work.done, total=work.total or 1)
         else:
             style = "yellow" if record.levelno >= logging.WARNING else ""
-            self.progress.console.print(Text(printable(record.getMessage()), style), soft_wrap=True)
+            self.progress.console.print(Text(printable(record.getMessage()), style), soft_wrap=self.progress.disable)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Each command's result, for people."""
 
+import os
 import shlex
+import shutil
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -21,6 +23,8 @@ def show_training(summary: Row) -> None:
         _table({f"step {result['step']}": result for result in summary["evaluations"]})
     if summary["stopped"]:
         _say(f"Stopped early. {summary['stopped']}")
+    if not summary["updated_steps"]:
+        _say("No step had anything to learn from, so the weights are unchanged. See samples.jsonl for why.", "yellow")
     _say(f"Trained for {summary['steps']} steps. The model is in {summary['model']}")
 
 
@@ -47,11 +51,11 @@ def show_demo(summary: Row) -> None:
         )
         Console().print(Padding.indent(Text(printable(reply["response"])), 2))
     _say("\nThe cold start showed the model both habits. GRPO, rewarding only correct answers, chose between them.")
-    out = Path(summary["model"]).parents[1].with_name("words")
+    program = "ponder" if shutil.which("ponder") else f"{shlex.quote(os.path.relpath(sys.executable))} -m ponder"
     _say("Try next, reinforcement learning with no cold start:")
     _say(
-        "  ponder grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data word-problems "
-        f"--out {shlex.quote(str(out))} --steps 30 --max-tokens 64",
+        f"  {program} grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data word-problems "
+        "--out runs/words --steps 30 --max-tokens 64",
         "bold",
     )
 

@@ -16,7 +16,7 @@ from ponder.data.tasks import TASKS, worked
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "arithmetic"
 HELD_OUT = 200
-COLD_START: dict[str, Any] = {"steps": 80, "batch_size": 10, "lr": 3e-4}
+COLD_START: dict[str, Any] = {"steps": 75, "batch_size": 12, "lr": 2e-4}
 REINFORCEMENT: dict[str, Any] = {"steps": 16, "prompts_per_step": 6, "group_size": 8, "lr": 1e-5}
 
 
@@ -35,7 +35,7 @@ def demo(settings: DemoSettings) -> Row:
         log.info("1/3  The model as it comes.")
         stages = {"base": measure("base", MODEL)}
 
-        log.info("2/3  Cold start: half of the traces work step by step, and half answer without thinking.")
+        log.info("2/3  Cold start: a third of the traces work step by step, and the rest answer without thinking.")
         traces = _write_traces(out / "traces.jsonl", settings.seed)
         sft(model=MODEL, data=str(traces), out=f"{out}/sft", **COLD_START, **training)
         stages["sft"] = measure("sft", f"{out}/sft")
@@ -53,7 +53,7 @@ def _write_traces(path: Path, seed: int) -> Path:
     rows = [
         {
             "messages": problem.messages,
-            "response": problem.response if index % 2 else worked([], str(problem.gold)),
+            "response": worked([], str(problem.gold)) if index % 3 else problem.response,
         }
         for index, problem in enumerate(problems)
     ]

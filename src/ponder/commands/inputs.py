@@ -1,6 +1,7 @@
 """Reading a job's problems, before any model loads."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Literal
 
 from ponder.core.errors import PonderError
@@ -29,7 +30,16 @@ def read_held_out(settings: Training, need: Need) -> list[Problem]:
     if settings.no_eval and settings.eval_data:
         raise PonderError("--no-eval and --eval-data contradict each other. Give one of them.")
     source = settings.eval_data or (settings.data if settings.data in TASKS and not settings.no_eval else None)
-    return read(settings, source, need, "test") if source else []
+    if not source:
+        return []
+    try:
+        return read(settings, source, need, "test")
+    except PonderError:
+        # --columns may describe the training data alone.
+        with suppress(PonderError):
+            if settings.columns:
+                return read(settings.model_copy(update={"columns": {}}), source, need, "test")
+        raise
 
 
 def separate(

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
-
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
 from ponder.core.records import Problem, Sampling
@@ -13,6 +11,7 @@ from ponder.core.run import Row, RunFolder
 from ponder.core.settings import Job, Training
 from ponder.data import fingerprint
 from ponder.engine import Engine, Scorer, prompt_all
+from ponder.engine.scheduler import default_kv_bytes
 from ponder.evaluate.accuracy import Evaluation
 from ponder.models.device import choose_device, choose_dtype
 from ponder.models.load import load_policy
@@ -33,7 +32,8 @@ def fill(settings: J, **defaults: Any) -> J:
 def for_device(settings: J) -> J:
     device = choose_device(settings.device)
     sizes = {name: values[device.type != "cuda"] for name, values in SIZES.items()}
-    return fill(settings, device=str(device), dtype=choose_dtype(device), **sizes)
+    kv_gb = round(default_kv_bytes(device) / 1e9, 1)
+    return fill(settings, device=str(device), dtype=choose_dtype(device), kv_gb=kv_gb, **sizes)
 
 
 def start_engine(settings: Job) -> Engine:
@@ -72,9 +72,10 @@ def train(
     problems: Sequence[Problem],
     used: int,
     evaluate: Evaluation | None,
+    **contents: str,
 ) -> Row:
     """Run the loop, unless the folder already holds the finished run. Of the problems, `used` fit the model."""
-    contents = {"model": method.passes.policy.fingerprint(), "data": fingerprint(problems)}
+    contents |= {"model": method.passes.policy.fingerprint(), "data": fingerprint(problems)}
     if evaluate:
         contents["eval_data"] = fingerprint([each.problem for each in evaluate.problems])
     folder.check(settings, contents)
@@ -82,14 +83,9 @@ def train(
     if summary and summary["steps"] == method.steps and not summary["stopped"] and (folder.path / "model").is_dir():
         log.info("The run in %s has already finished.", folder.path)
         return summary
-    folder.begin(fill(settings, batch_tokens=method.passes.batch_tokens), contents)
-    log.info(
-        "Training on %d problems for %d steps, on %s in %s.",
-        used,
-        method.steps,
-        settings.device,
-        settings.dtype,
-    )
+    settings = fill(settings, batch_tokens=method.passes.batch_tokens, eval_every=max(10, -(-method.steps // 4)))
+    folder.begin(settings, contents)
+    log.info("Training on %d problems for %d steps, on %s in %s.", used, method.steps, settings.device, settings.dtype)
     return Loop(method, settings, folder, evaluate).run({"problems": used, "too_long": len(problems) - used})
 
 
@@ -97,8 +93,11 @@ def train(
 def memory_advice() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # Only CUDA has a class for this.
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
         raise PonderError(
-            "The device ran out of memory. Lower --batch-tokens or --kv-gb and the run resumes; "
-            "or start one with --lora or a lower --max-tokens."
+            "The device ran out of memory. Lower --kv-gb or, in training, --batch-tokens, and the run resumes. "
+            "Failing that, use --lora, shorter sequences (--max-tokens, --max-length) or a smaller model."
         ) from error

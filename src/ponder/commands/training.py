@@ -1,10 +1,10 @@
 """ponder.grpo and ponder.sft."""
 
-import math
 from functools import partial
 
 from ponder.commands.command import command
 from ponder.commands.inputs import Need, read, read_held_out, separate
+from ponder.core.errors import PonderError
 from ponder.core.run import Row, open_run
 from ponder.core.settings import GrpoSettings, SftSettings
 from ponder.train import tracking
@@ -33,12 +33,14 @@ def grpo(settings: GrpoSettings) -> Row:
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=engine.policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
         method = Grpo(settings, engine, prompted, rewards)
-        return setup.train(method, settings, folder, problems, len(prompted), evaluate)
+        return setup.train(method, settings, folder, problems, len(prompted), evaluate, reward=rewards.fingerprint())
 
 
 @command(SftSettings)
 def sft(settings: SftSettings) -> Row:
     """Fine-tune a model on worked traces."""
+    if settings.steps and settings.epochs > 1:
+        raise PonderError("--steps and --epochs both set the run's length. Give one of them.")
     tracking.require(settings.track)
     problems = read(settings, settings.data, ("question", "response"), "train")
     held_out = read_held_out(settings, ("question", "gold"))
@@ -52,8 +54,7 @@ def sft(settings: SftSettings) -> Row:
     with open_run(settings.out, "sft", settings) as folder, setup.memory_advice():
         engine = setup.start_engine(settings)
         examples = encode_traces(engine.policy, problems, settings.max_length)
-        steps = math.ceil(settings.epochs * max(len(examples) / settings.batch_size, 1))
-        settings = setup.fill(settings, steps=steps, lr=setup.default_lr(settings, engine.policy, 1e-5))
+        settings = setup.fill(settings, lr=setup.default_lr(settings, engine.policy, 1e-5))
         score = Rewards().score
         evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
         method = Sft(settings, engine.policy, examples)

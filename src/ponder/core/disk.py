@@ -13,12 +13,16 @@ from ponder.core.errors import PonderError
 PARTIAL = ".partial"
 
 
+class WriteError(PonderError):
+    """Something could not be written, so the folder may hold part of it."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise PonderError(
+        raise WriteError(
             f"Cannot write {path}: {error}. Put that right, then run the same command to resume."
         ) from error
 

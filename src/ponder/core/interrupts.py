@@ -33,6 +33,7 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield check
+        check()  # or a caller with more work to do would never hear of it
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

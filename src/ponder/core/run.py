@@ -20,7 +20,7 @@ from ponder.core.settings import Settings, flag
 FORMAT = 1
 LOGS = ("metrics", "samples", "evaluations")
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
-FREE = {"out", "save_every", "eval_every", "batch_tokens", "kv_gb", "track", "patience"}
+FREE = {"out", "device", "save_every", "eval_every", "batch_tokens", "kv_gb", "track", "patience"}
 EXTENDABLE = {"steps", "epochs"}
 
 Row = dict[str, Any]
@@ -45,8 +45,9 @@ class RunFolder:
 
     def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
         """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
-        if not (old := self._stored()):
-            return
+        old, metrics = self._stored(), self._log("metrics")
+        if not old or (metrics.exists() and not metrics.stat().st_size and not self.summary()):
+            return  # a run that failed before its first step has nothing to protect
         run, new = old.pop("run"), _plain(settings)
         if run["command"] != self.command:
             raise PonderError(f"{self.path} holds a run of ponder {run['command']}. Choose another --out.")
@@ -54,12 +55,14 @@ class RunFolder:
             f"  {flag(name)}: was {old.get(name)!r}, now {new.get(name)!r}"
             for name in (new if contents is None else old | new)
             if name not in FREE and old.get(name) != new.get(name)
-            if not (name in EXTENDABLE and new.get(name, 0) > old.get(name, 0))
+            if not (name in EXTENDABLE and name in old and new.get(name, 0) > old[name])
         ]
         if differences:
             lines = [f"{self.path} holds a run with other settings:", *differences]
             raise PonderError("\n".join([*lines, "Repeat its settings to resume it, or choose another --out."]))
-        if changed := [flag(name) for name, digest in (contents or {}).items() if run["contents"].get(name) != digest]:
+        changed = [flag(name) for name, digest in (contents or {}).items() if run["contents"].get(name) != digest]
+        # A reward function that crashed a run has to be mended before the run can go on.
+        if changed and (changed != ["--reward"] or self.summary()):
             raise PonderError(
                 f"The contents of {' and '.join(changed)} have changed since the run in {self.path} began. "
                 "Restore them, or choose another --out."

@@ -10,10 +10,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ponder.core.errors import PonderError, suggest
 
 DEFAULT_RANK = 16
+# These win over a file or folder of the same name, which ./name still reaches.
+NAMES = ("arithmetic", "word-problems", "countdown", "letter-count", "auto", "chat", "plain")
 
 
 def _source(value: Any) -> Any:
     """A name as it is; a path in full, so that two spellings of it are one setting."""
+    if value in NAMES:
+        return value
     if isinstance(value, str | Path) and value and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
         return str(Path(value).expanduser().resolve())
     return str(value) if isinstance(value, Path) else value
@@ -172,6 +176,8 @@ class SftSettings(Training):
 
 
 class EvalSettings(Job):
+    out: Folder
+    """The folder for the replies and the result."""
     limit: int | None = Field(default=None, ge=1)
     """Use only the first so many problems."""
     temperature: float = Field(default=0.6, ge=0)

@@ -33,10 +33,14 @@ class Request:
 _Row = list[tuple[Trace, int]]  # traces that are the same so far, with their seeds
 
 
+def default_kv_bytes(device: torch.device) -> int:
+    return total_memory(device) // (4 if device.type == "cuda" else 8)
+
+
 class Engine:
     def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
         self.policy = policy
-        self.kv_bytes = kv_bytes or total_memory(policy.device) // (4 if policy.device.type == "cuda" else 8)
+        self.kv_bytes = kv_bytes or default_kv_bytes(policy.device)
         self.decoder_kind = choose_decoder(policy)
 
     def slots(self, length: int) -> int:

@@ -14,7 +14,7 @@ class StockDecoder:
     """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
-        self.policy, self.slots = policy, slots
+        self.policy, self.slots = policy, min(slots, 64)  # a batch's prompts are all computed in one pass
         accepted = inspect.signature(policy.backbone.forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.cache: Any = None

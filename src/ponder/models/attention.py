@@ -3,12 +3,13 @@
 Stock modules project and rotate; a `Plan`, passed down as a keyword argument, says who attends to whom.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ponder.models.tree import Tree
@@ -55,6 +56,15 @@ class _Block:
     biases: dict[int | None, Tensor] = field(default_factory=dict)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.window and layer.window >= max(map(len, self.paths)):
+            layer = replace(layer, window=None)
+        if query.requires_grad and (layer.softcap or len(self.keys) > query.shape[2] + BLOCK):
+            # Capped scores, and each block's copy of a long prefix, are too large to keep for the backward pass.
+            out: Tensor = checkpoint(self._attend, layer, query, key, value, use_reentrant=False)
+            return out
+        return self._attend(layer, query, key, value)
+
+    def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = key.index_select(2, self.keys), value.index_select(2, self.keys)
         prefix = len(self.keys) - query.shape[2]
         if len(self.paths) == 1 and prefix <= query.shape[2] and not (layer.window or layer.softcap):

@@ -1,11 +1,10 @@
 """One prompt format for training, evaluation and serving."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from jinja2 import TemplateError
 
 from ponder.core.errors import PonderError
 from ponder.core.records import THINK_CLOSE, THINK_OPEN, Message, Problem, Reply, Trace
@@ -17,6 +16,8 @@ PLAIN = (
     "User: {question}\nAssistant:"
 )
 _MARK = "ponder0marker"
+_QUESTION = re.compile(r"\{\{ *question *\}\}|\{question\}")
+_THINKING_ON = "{%- set enable_thinking = enable_thinking | default(true) %}"
 
 
 class ChatFormat:
@@ -35,10 +36,10 @@ class ChatFormat:
         if template not in ("auto", "chat") or not tokenizer.chat_template:
             self._adopt(PLAIN if template in ("auto", "plain") else _read_template(template))
 
-        question = [{"role": "user", "content": _MARK}]
-        _, found, tail = self.render(question).rpartition(_MARK)
-        if not found:
-            raise PonderError("The template leaves the question out. It needs {question}, or Jinja's messages.")
+        if THINK_CLOSE in self._lead_in() and _THINKING_ON not in tokenizer.get_chat_template():
+            # This template shuts thinking off unless it is asked, so make asking its default.
+            tokenizer.chat_template = _THINKING_ON + tokenizer.get_chat_template()
+        tail = self._lead_in()
         self.opens_thinking = tail.rfind(THINK_OPEN) > tail.rfind(THINK_CLOSE)
         self.end_id = self._end_of_turn()
         self.stop_ids = sorted({self.end_id, tokenizer.eos_token_id, *eos} - {None})
@@ -50,7 +51,7 @@ class ChatFormat:
             messages = [{"role": "system", "content": self.system}, *messages]
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply_next)
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise PonderError(f"The chat template failed: {error}") from error
         return str(text)
 
@@ -92,10 +93,17 @@ class ChatFormat:
 
     def _adopt(self, text: str) -> None:
         tokenizer = self.tokenizer
-        tokenizer.chat_template = _as_jinja(text) if "{question}" in text else text
+        tokenizer.chat_template = _as_jinja(text) if _QUESTION.search(text) else text
         wants_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         if wants_bos and self.prompt([{"role": "user", "content": "a"}])[:1] != [tokenizer.bos_token_id]:
             tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+
+    def _lead_in(self) -> str:
+        """What stands between a question and the reply to it."""
+        _, found, tail = self.render([{"role": "user", "content": _MARK}]).rpartition(_MARK)
+        if not found:
+            raise PonderError("The template leaves the question out. It needs {question}, or Jinja's messages.")
+        return tail
 
     def _end_of_turn(self) -> int:
         turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
@@ -117,7 +125,7 @@ def _read_template(name: str) -> str:
 
 def _as_jinja(text: str) -> str:
     """A chat template from plain text in which {question} stands for the user's message."""
-    pieces = [json.dumps(piece, ensure_ascii=False) for piece in text.split("{question}")]
+    pieces = [json.dumps(piece, ensure_ascii=False) for piece in _QUESTION.split(text)]
     gap = " " if text.endswith(":") else ""
     return (
         "{% for m in messages %}"

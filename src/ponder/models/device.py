@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 from functools import partial
 
 import psutil
@@ -14,9 +15,9 @@ from ponder.core.errors import PonderError
 
 def choose_device(name: str | None) -> torch.device:
     best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    kind, _, index = (name or best).partition(":")
+    kind, colon, index = (name or best).partition(":")
     count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if not (index or "0").isdecimal() or int(index or 0) >= count.get(kind, 0):
+    if (colon and not re.fullmatch("0|[1-9][0-9]*", index)) or int(index or 0) >= count.get(kind, 0):
         raise PonderError(f"There is no device {name!r} here. Leave --device out to use {best}.")
     return torch.device(name or best)
 

@@ -1,5 +1,6 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.utils.hub import cached_file
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
+from ponder.models import adapters
 from ponder.models.chat import ChatFormat
 from ponder.models.device import tune_for_cpu
 from ponder.models.policy import Policy
@@ -26,28 +28,28 @@ def load_policy(
     *,
     template: str = "auto",
     system: str | None = None,
-    lora: int = 0,
+    lora: int | None = None,
     freeze_embeddings: bool = False,
     seed: int = 0,
 ) -> Policy:
-    """With `lora`, a rank, an adapter trains: the source's own, or else a new one. Without, all weights do."""
+    """With `lora` a rank, an adapter trains: the source's own, or else a new one. With 0, all weights do."""
     transformers.logging.disable_progress_bar()
     source = _locate(name)
     try:
         model, tokenizer = _read(source, getattr(torch, dtype))
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PonderError(
             f"Cannot load the model {name}: {cause}\n--model takes a Hub id, a model folder or a finished run's "
             "folder, with safetensors weights and an architecture that transformers has."
         ) from error
 
-    if hasattr(model, "peft_config") and not lora:
-        model = model.merge_and_unload().requires_grad_(True)
-    elif hasattr(model, "peft_config"):
-        log.info("Continuing the adapter in %s, at its own rank.", name)
+    if not adapters.is_adapted(model):
+        model = adapters.add(model, lora, seed) if lora else model
     elif lora:
-        model = _add_adapter(model, lora, seed)
+        log.info("Continuing the adapter in %s, at its own rank.", name)
+    elif lora == 0:
+        model = model.merge_and_unload().requires_grad_(True)
     if freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
@@ -65,8 +67,9 @@ def load_policy(
 def _locate(name: str) -> str:
     path = Path(name).expanduser()
     if (path / "config.toml").is_file() and not (path / "config.json").is_file():
-        if not (path / "model").is_dir():
-            raise PonderError(f"The run in {name} has no model yet. Finish it by running its command again.")
+        if not (path / "summary.json").is_file():
+            saved = f", or name {path / 'model'} for the model that it last wrote" if (path / "model").is_dir() else ""
+            raise PonderError(f"The run in {name} has not finished. Run its command again{saved}.")
         path /= "model"
     if path.is_dir():
         return str(path.resolve())  # an adapter records this, and must find it from anywhere
@@ -76,32 +79,27 @@ def _locate(name: str) -> str:
 
 
 def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    def has(file: str) -> bool:
-        return bool(cached_file(source, file, _raise_exceptions_for_missing_entries=False))
+    def find(file: str) -> str | None:
+        return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
-    if not has("adapter_config.json"):
+    if not (adapter_config := find("adapter_config.json")):
         loaded: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, **_SAFE)
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-        return model, AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if not tokenizer("a", add_special_tokens=False).input_ids:
+            raise ValueError("its tokenizer files are missing.")
+        return model, tokenizer
 
-    from peft import PeftConfig, PeftModel
-
-    if not has("adapter_model.safetensors"):
+    if not find("adapter_model.safetensors"):
         raise ValueError("it has no adapter_model.safetensors.")
-    base, tokenizer = _read(str(PeftConfig.from_pretrained(source).base_model_name_or_path), dtype)
-    if has("tokenizer_config.json"):
+    base_name = str(json.loads(Path(adapter_config).read_bytes()).get("base_model_name_or_path"))
+    if Path(base_name).is_absolute() and not Path(base_name).is_dir():
+        raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
+    base, tokenizer = _read(base_name, dtype)
+    if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if has("generation_config.json"):
+    if find("generation_config.json"):
         base.generation_config = GenerationConfig.from_pretrained(source)
-    return PeftModel.from_pretrained(base, source, is_trainable=True), tokenizer
-
-
-def _add_adapter(model: Any, rank: int, seed: int) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return get_peft_model(model, config)
+    return adapters.attach(base, source, find(adapters.BASE_FILE)), tokenizer

@@ -1,15 +1,16 @@
 """A loaded model, with the fastest way of running it that is exact."""
 
 from collections.abc import Sequence
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from ponder.core.events import log
-from ponder.models import attention, probe
+from ponder.core.seeds import derive_seed
+from ponder.models import adapters, attention, probe
 from ponder.models.chat import ChatFormat
 from ponder.models.head import Head, candidate_heads
 from ponder.models.tree import merge
@@ -21,7 +22,7 @@ class Policy:
     def __init__(self, model: Any, chat: ChatFormat) -> None:
         self.model = model.eval()  # for good: dropout would part the trainer from the sampler
         self.chat = chat
-        self.core = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.core = model.get_base_model() if adapters.is_adapted(model) else model
         self.config = self.core.config.get_text_config()
         self.device: torch.device = self.core.device
         self.fallback: str | None = None  # why stock attention runs in place of ponder's, if it does
@@ -77,21 +78,23 @@ class Policy:
 
     def fingerprint(self) -> str:
         """A hash of the template and of a spread of every weight, to tell this model from a changed one."""
-        digest = blake2b(str(self.chat.tokenizer.chat_template).encode(), digest_size=8)
-        for weight in self.model.parameters():
-            digest.update(weight.detach().flatten()[:: weight.numel() // 251 + 1].float().cpu().numpy().tobytes())
-        return digest.hexdigest()
+        return f"{derive_seed(str(self.chat.tokenizer.chat_template), adapters.fingerprint(self.model.parameters())):x}"
 
     def save(self, folder: Path) -> None:
         """Write what transformers, or peft for an adapter, can load with no help."""
-        generation = self.core.generation_config
-        generation.eos_token_id = self.chat.stop_ids
-        # transformers loads sampling settings without do_sample, but refuses to save them.
-        if any(getattr(generation, name) not in (None, off) for name, off in _SAMPLING_OFF.items()):
-            generation.do_sample = True
+        try:
+            self.core.generation_config.validate(strict=True)
+        except ValueError:  # transformers loads settings that contradict each other, but refuses to save them
+            self.core.generation_config = GenerationConfig(pad_token_id=self.chat.tokenizer.pad_token_id)
+        self.core.generation_config.eos_token_id = self.chat.stop_ids
         self.model.save_pretrained(folder)
-        generation.save_pretrained(folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        self.core.generation_config.save_pretrained(folder)
+        if adapters.is_adapted(self.model):
+            adapters.save_base_fingerprint(self.model, folder)
+        try:
+            self.chat.tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
+            raise OSError(error) from error
 
     def _split(self) -> tuple[Any, Head]:
         """The backbone and a head that together give the stock logits; failing that, the whole model."""
@@ -108,6 +111,3 @@ class Policy:
     def _packed_logits(self, sequences: list[list[int]]) -> list[Tensor]:
         states, rows = self.states(sequences)
         return [self.head(states[list(each)]) for each in rows]
-
-
-_SAMPLING_OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ponder.core.errors import PonderError
+
 
 def obstacle(config: Any) -> str | None:
     """A trait that rules the fast path out, and that a short probe could miss."""
@@ -34,15 +36,20 @@ class Sample:
         a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
         self.sequences = [a + b, a + c, d]
         inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
-        self.logits = [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
-        self.tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.15
+        self.tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.1
+        try:
+            self.logits = [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+        except (TypeError, ValueError, AttributeError, IndexError) as error:
+            raise PonderError(f"transformers cannot run this model, or not with --lora: {error}") from error
+        if _difference(self.logits[0][: len(a)], self.logits[1][: len(a)]) > self.tolerance:
+            raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
     @torch.no_grad()
     def fault(self, path: str, run: Callable[[list[list[int]]], list[Tensor]]) -> str | None:
         """Why `run` is not the stock model, if it is not. It returns the logits of each sequence's last tokens."""
         try:
             pairs = [(got, want[-len(got) :]) for got, want in zip(run(self.sequences), self.logits, strict=True)]
-            error = max(float((got - want).norm() / want.norm()) for got, want in pairs)
+            error = max(_difference(got, want) for got, want in pairs)
         except NotImplementedError as failure:
             return str(failure)
         except torch.OutOfMemoryError:
@@ -50,3 +57,9 @@ class Sample:
         except Exception as failure:  # an architecture that we have never seen may fail in any way
             return f"{path} inference fails with {type(failure).__name__}"
         return None if error <= self.tolerance else f"{path} logits differ from stock by {error:.2g}"
+
+
+def _difference(got: Tensor, want: Tensor) -> float:
+    # An offset to all logits means nothing, and a large one would hide an error.
+    got, want = got - got.mean(-1, keepdim=True), want - want.mean(-1, keepdim=True)
+    return float((got - want).norm() / want.norm())

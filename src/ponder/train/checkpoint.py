@@ -1,6 +1,7 @@
 """Resumable state: weights, optimiser moments and how much of each log belongs to them. Nothing is pickled."""
 
 import json
+from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -14,27 +15,24 @@ from ponder.train.optimiser import Optimiser
 def save(folder: RunFolder, step: int, optimiser: Optimiser) -> None:
     """Replace the checkpoint. The old one stands until the new one is whole."""
     path = folder.path / "checkpoints" / f"step-{step}.safetensors"
-    # Before the first step, the model itself is the state.
-    tensors = {name: tensor.contiguous() for name, tensor in optimiser.tensors().items()} if step else {}
+    tensors = {name: tensor.contiguous() for name, tensor in optimiser.tensors().items()}
     with replacing(path) as draft:
         draft.parent.mkdir(exist_ok=True)
         save_file(tensors, draft, {"logs": json.dumps(folder.sizes())})
-    with writing(path):
-        # Dot files are drafts that safetensors left behind when it was killed.
-        for other in {*path.parent.glob("step-*"), *path.parent.glob(".tmp*")} - {path}:
-            remove(other)
+    _keep_only(folder, path)
 
 
 def restore(folder: RunFolder, optimiser: Optimiser) -> int:
     """Put the weights and the logs back as they were at the latest checkpoint, and return its step."""
     paths = {int(path.stem.removeprefix("step-")): path for path in folder.path.glob("checkpoints/step-*.safetensors")}
+    _keep_only(folder, paths[max(paths)] if paths else None)
     if not paths:
         folder.rewind({})
         return 0
     step = max(paths)
     try:
         with safe_open(paths[step], "pt") as file:
-            for name, tensor in optimiser.tensors().items() if step else ():
+            for name, tensor in optimiser.tensors().items():
                 tensor.copy_(file.get_tensor(name))
             sizes = json.loads(file.metadata()["logs"])
     except SafetensorError as error:
@@ -42,3 +40,11 @@ def restore(folder: RunFolder, optimiser: Optimiser) -> int:
     optimiser.publish()
     folder.rewind(sizes)
     return step
+
+
+def _keep_only(folder: RunFolder, latest: Path | None) -> None:
+    # Dot files are drafts that safetensors left behind when it was killed.
+    with writing(folder.path):
+        for other in [*folder.path.glob("checkpoints/step-*"), *folder.path.glob("checkpoints/.tmp*")]:
+            if other != latest:
+                remove(other)

@@ -36,10 +36,15 @@ def starved(history: list[Row], patience: int, max_tokens: int) -> Halt | None:
         mean(row[name] for row in recent) for name in ("accuracy", "reward", "truncated", "teaching_groups")
     )
     solved = (accuracy or 0) > 0.9
+    taught = [row["reward"] for row in history if row["teaching_replies"]]
+    # A reward that rose to a level which no step has passed is a task learnt, not a run gone wrong.
+    learnt = bool(taught) and (solved or (reward is not None and reward > max(taught)))
     if reward is None:
         cause = "No reply could be scored. Check the reward functions and the gold answers."
     elif solved:
         cause = f"The model already solves {accuracy:.0%} of these problems. Give it harder ones."
+    elif learnt:
+        cause = f"The reward rose to {reward:.3g}, and no reply earns more."
     elif (truncated or 0) >= 0.5 or teaching:
         cause = f"{truncated:.0%} of replies were cut off at {max_tokens} tokens. Raise --max-tokens."
     elif accuracy == 0:
@@ -49,5 +54,5 @@ def starved(history: list[Row], patience: int, max_tokens: int) -> Halt | None:
     return Halt(
         f"For {patience} steps no group has had rewards that differ, so there is nothing to learn from. {cause} "
         "Changed settings need a new --out; --patience 0 goes on as it is.",
-        failed=not (solved and any(row["teaching_replies"] for row in history)),
+        failed=not learnt,
     )

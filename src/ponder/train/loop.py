@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol
 
-from ponder.core.disk import replacing
+from ponder.core.disk import WriteError, replacing
 from ponder.core.errors import PonderError
 from ponder.core.events import Stepped, Working, log
 from ponder.core.interrupts import Interrupted, deferred_signals
@@ -52,6 +52,7 @@ class Loop:
         self.history = folder.read("metrics")
         self.evaluations = folder.read("evaluations")
         self.saved, self.saved_at = folder.sizes(), time.monotonic()
+        self.eval_every = settings.eval_every or method.steps
         self.evaluation_seconds = 0.0
 
     def run(self, facts: Row) -> Row:
@@ -61,13 +62,15 @@ class Loop:
         with deferred_signals() as tick, tracking(self.settings.track, self.folder, self.step) as track:
             try:
                 halt = self._train(tick, track)
-            except Interrupted:
-                self._save()
-                log.warning("Saved at step %d. Run the same command to resume.", self.step)
+            except WriteError:
                 raise
-            self._save()
-            with replacing(self.folder.path / "model") as draft:
-                self.method.passes.policy.save(draft)
+            except (Interrupted, PonderError):
+                # Both come from sampling, scoring or a tick, so the weights are those of the last whole step.
+                if self.step:
+                    self._save_with_model()
+                    log.warning("Saved at step %d. Run the same command to resume.", self.step)
+                raise
+            self._save_with_model()
             summary = self.folder.finish(facts | self._summary(halt))
         if halt and halt.failed:
             raise PonderError(f"Stopped at step {self.step}. {halt.reason}")
@@ -86,12 +89,10 @@ class Loop:
             overdue = self.step % every == 0 if every else time.monotonic() - self.saved_at > SAVE_SECONDS
             if overdue:
                 self._save()
-            if (last or self.step % self._eval_every == 0) and not (halt and halt.failed):
+            if last or self.step % self.eval_every == 0:
                 self._evaluate(tick, track)
             if last:
                 return halt
-            if not self.step:
-                self._save()  # the first evaluation, which costs nothing to keep
             self._step(tick, track)
 
     def _step(self, tick: Tick, track: Track) -> None:
@@ -107,13 +108,8 @@ class Loop:
 
         left = self.method.steps - self.step
         seconds = left * fmean(row["seconds"] for row in self.history[-10:])
-        log.info(
-            Stepped(
-                self.history[-1],
-                self.method.steps,
-                seconds + (left // self._eval_every + 1) * self.evaluation_seconds,
-            )
-        )
+        seconds += (left // self.eval_every + 1) * self.evaluation_seconds
+        log.info(Stepped(self.history[-1], self.method.steps, seconds))
 
     def _evaluate(self, tick: Tick, track: Track) -> None:
         if not self.evaluate or (self.evaluations and self.evaluations[-1]["step"] == self.step):
@@ -128,14 +124,15 @@ class Loop:
         track(self.step, {f"eval/{name}": value for name, value in result.items()})
 
     def _save(self) -> None:
-        if self.folder.sizes() != self.saved:
+        if self.step and self.folder.sizes() != self.saved:
             log.info(Working("saving", self.step, self.method.steps))
             checkpoint.save(self.folder, self.step, self.method.optimiser)
             self.saved, self.saved_at = self.folder.sizes(), time.monotonic()
 
-    @property
-    def _eval_every(self) -> int:
-        return self.settings.eval_every or max(10, -(-self.method.steps // 4))
+    def _save_with_model(self) -> None:
+        self._save()
+        with replacing(self.folder.path / "model") as draft:
+            self.method.passes.policy.save(draft)
 
     def _summary(self, halt: Halt | None) -> Row:
         return {
@@ -143,6 +140,7 @@ class Loop:
             "steps": self.step,
             "stopped": halt.reason if halt else None,
             "seconds": sum(row["seconds"] for row in self.history),
+            "updated_steps": sum(row["grad_norm"] is not None for row in self.history),
             "skipped_updates": sum(row["skipped_updates"] for row in self.history),
             "last_step": self.history[-1],
             "evaluations": self.evaluations,

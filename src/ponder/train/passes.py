@@ -49,8 +49,8 @@ class Passes:
 
     def rehearse(self, length: int) -> None:
         """Run the largest batch that training can meet, so that lack of memory shows now and not hours in."""
-        examples = [Example([row % 7], [row // 7 % 7] * length) for row in range(max(1, self.batch_tokens // length))]
-        self.run(examples[:49], lambda values, _: values.sum())
+        rows = range(max(1, self.batch_tokens // (length + 1)))
+        self.run([Example([row % 100], [row // 100 % 100] * length) for row in rows], lambda values, _: values.sum())
 
     def _batch(
         self,

@@ -34,8 +34,9 @@ def encode_traces(policy: Policy, problems: Sequence[Problem], max_length: int) 
 
 class Sft:
     def __init__(self, settings: SftSettings, policy: Policy, examples: Sequence[Example]) -> None:
-        assert settings.steps and settings.lr, "settings must be resolved"
-        self.settings, self.examples, self.steps, self.lr = settings, examples, settings.steps, settings.lr
+        assert settings.lr, "settings must be resolved"
+        self.settings, self.examples, self.lr = settings, examples, settings.lr
+        self.steps = settings.steps or math.ceil(settings.epochs * max(len(examples) / settings.batch_size, 1))
         self.longest = max(len(example.tokens) for example in examples)
         self.passes = Passes(policy, Sampling(self.longest), settings.batch_tokens or default_batch_tokens(policy))
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
+from ponder.core.disk import writing
 from ponder.core.errors import PonderError
 from ponder.core.run import Row, RunFolder, read_toml
 from ponder.core.seeds import derive_seed
@@ -20,6 +21,8 @@ def require(trackers: Sequence[str]) -> None:
 @contextmanager
 def tracking(trackers: Sequence[str], folder: RunFolder, resumed_at: int) -> Iterator[Track]:
     with ExitStack() as stack:
+        if trackers:
+            stack.enter_context(writing(folder.path))
         sinks = [stack.enter_context(_SINKS[name](folder, resumed_at)) for name in trackers]
 
         def track(step: int, values: Row) -> None:

@@ -49,16 +49,20 @@ def load(spec: str) -> RewardFunction:
     return function
 
 
-@functools.cache  # two functions from one file share its globals, and its set-up runs once
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise PonderError(f"The reward file {path} does not exist.")
+    return _run_file(path, path.read_bytes())
+
+
+@functools.cache  # two functions from one file share its globals, and its set-up runs once until it is edited
+def _run_file(path: Path, code: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"ponder_reward_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    spec.loader.exec_module(module)
+    exec(compile(code, path, "exec"), module.__dict__)  # not the loader, whose bytecode cache can miss an edit
     return module
 
 
@@ -66,6 +70,15 @@ def name_of(function: RewardFunction) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
+
+
+def code_of(function: RewardFunction) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    try:
+        return inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError):  # typed at a prompt, or compiled
+        return name_of(function)
 
 
 def arguments(replies: Sequence[Reply], tokenizer: Any, chat: bool) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ponder.core.errors import PonderError, suggest
 from ponder.core.records import Reply, Score
+from ponder.core.seeds import derive_seed
 from ponder.verify import custom
 from ponder.verify.checker import Verdict, judge
 from ponder.verify.custom import RewardFunction
@@ -52,6 +53,10 @@ class Rewards:
             name = f"{stem}_{copies}"
         self.names.append(name)
         self._functions[name] = function
+
+    def fingerprint(self) -> str:
+        """A hash of the user's functions' own code, to tell them from edited ones."""
+        return f"{derive_seed(*map(custom.code_of, self._functions.values())):x}"
 
     def score(
         self,
