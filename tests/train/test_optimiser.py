@@ -48,6 +48,10 @@ def test_every_epoch_has_every_item_once_across_step_boundaries(size, count, see
     assert all(sorted(stream[at : at + size]) == list(range(size)) for at in range(0, len(stream), size))
 
 
+def test_without_a_seed_items_come_in_order():
+    assert [choose(5, 2, step, None) for step in (1, 2, 3)] == [[0, 1], [2, 3], [4, 0]]
+
+
 def test_the_cosine_schedule():
     assert [cosine(step, 40) for step in (1, 2, 21, 40)] == pytest.approx([0.5, 1, 0.55, 0.1])
     assert cosine(1, 1) == 1

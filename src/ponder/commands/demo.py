@@ -16,7 +16,7 @@ from ponder.data.tasks import TASKS, worked
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "arithmetic"
 HELD_OUT = 200
-COLD_START: dict[str, Any] = {"steps": 75, "batch_size": 12, "lr": 2e-4}
+COLD_START: dict[str, Any] = {"steps": 80, "batch_size": 8, "lr": 2e-4, "in_order": True}
 REINFORCEMENT: dict[str, Any] = {"steps": 16, "prompts_per_step": 6, "group_size": 8, "lr": 1e-5}
 
 
@@ -35,7 +35,7 @@ def demo(settings: DemoSettings) -> Row:
         log.info("1/3  The model as it comes.")
         stages = {"base": measure("base", MODEL)}
 
-        log.info("2/3  Cold start: a third of the traces work step by step, and the rest answer without thinking.")
+        log.info("2/3  Cold start: some traces work step by step, and others answer without thinking.")
         traces = _write_traces(out / "traces.jsonl", settings.seed)
         sft(model=MODEL, data=str(traces), out=f"{out}/sft", **COLD_START, **training)
         stages["sft"] = measure("sft", f"{out}/sft")
@@ -50,13 +50,13 @@ def demo(settings: DemoSettings) -> Row:
 
 def _write_traces(path: Path, seed: int) -> Path:
     problems = TASKS[TASK].problems("train", seed)[: COLD_START["steps"] * COLD_START["batch_size"]]
-    rows = [
-        {
-            "messages": problem.messages,
-            "response": worked([], str(problem.gold)) if index % 3 else problem.response,
-        }
-        for index, problem in enumerate(problems)
-    ]
+    rows = []
+    for index, problem in enumerate(problems):
+        # Working takes long to learn, so it comes first. The last fifth leaves it the rarer of the two habits.
+        thinks = index % 8 != 0 if index < 0.8 * len(problems) else index % 4 == 0
+        rows.append(
+            {"messages": problem.messages, "response": problem.response if thinks else worked([], str(problem.gold))}
+        )
     with replacing(path) as draft:
         draft.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

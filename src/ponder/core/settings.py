@@ -171,6 +171,8 @@ class SftSettings(Training):
     """Traces in each step."""
     max_length: int = Field(default=16384, ge=2)
     """Traces longer than this, prompt included, are left out and counted, never cut."""
+    in_order: bool = False
+    """Take the traces in the data's order, as a curriculum, instead of shuffling them."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """cosine warms up over the first 5% of steps, then falls to a tenth."""
 

@@ -6,9 +6,11 @@ from functools import lru_cache
 from ponder.core.seeds import derive_seed
 
 
-def choose(size: int, count: int, step: int, seed: int) -> list[int]:
-    """The indices for a step, counted from 1. Each epoch is a new shuffle, and one runs on into the next."""
+def choose(size: int, count: int, step: int, seed: int | None) -> list[int]:
+    """The indices for a step, counted from 1. One epoch runs on into the next; with a seed, each is shuffled."""
     places = range((step - 1) * count, step * count)
+    if seed is None:
+        return [place % size for place in places]
     return [_shuffled(size, derive_seed(seed, "epoch", place // size))[place % size] for place in places]
 
 

@@ -42,8 +42,8 @@ class Sft:
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
 
     def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
-        size = len(self.examples)
-        indices = choose(size, min(self.settings.batch_size, size), number, self.settings.seed)
+        size, seed = len(self.examples), None if self.settings.in_order else self.settings.seed
+        indices = choose(size, min(self.settings.batch_size, size), number, seed)
         examples = [self.examples[index] for index in indices]
         tokens = sum(len(example.completion) for example in examples)
         loss = -float(self.passes.run(examples, lambda log_probs, _: -log_probs.sum() / tokens, tick).mean())
