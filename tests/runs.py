@@ -9,7 +9,7 @@ from ponder.core.settings import flag
 
 REWARDS = Path(__file__).parent / "commands" / "rewards_for_tests.py"
 SMALL = {"steps": 4, "prompts_per_step": 3, "group_size": 4, "max_tokens": 6, "lr": 1e-3, "device": "cpu"}
-SMALL |= {"reward": f"{REWARDS}:parity"}
+SMALL |= {"reward": f"{REWARDS}:parity", "dtype": "float32"}
 
 
 def rows(out, log):

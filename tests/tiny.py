@@ -86,6 +86,13 @@ def model(name="llama", dtype=torch.float32, seed=0, **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(dtype).eval()
 
 
+def adapted(model):
+    """A new adapter changes nothing. This one does."""
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    return model
+
+
 def policy(name="llama", dtype=torch.float32, eos=(), **changes):
     return Policy(model(name, dtype, **changes), ChatFormat(tokenizer(), eos=eos))
 

@@ -12,7 +12,12 @@ import ponder
 @pytest.fixture
 def sft(tiny_model, sums, tmp_path):
     def run(out="run", **changes):
-        return ponder.sft(**({"model": tiny_model, "data": sums, "out": tmp_path / out, "device": "cpu"} | changes))
+        return ponder.sft(
+            **(
+                {"model": tiny_model, "data": sums, "out": tmp_path / out, "device": "cpu", "dtype": "float32"}
+                | changes
+            )
+        )
 
     return run
 

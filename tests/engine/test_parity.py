@@ -5,6 +5,7 @@ import random
 import pytest
 import tiny
 import torch
+from parity import assert_samples_as_stock, assert_trains_as_stock, tokens
 
 from ponder.core.records import Sampling
 from ponder.engine import Engine, Request
@@ -13,37 +14,8 @@ from ponder.engine.stock import StockDecoder, UncachedDecoder
 from ponder.models.chat import ChatFormat
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
-from ponder.train.batch import Example
-from ponder.train.passes import Passes
 
 each_model = pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
-
-
-def tokens(rng, count):
-    return [rng.randrange(6, 260) for _ in range(count)]
-
-
-def assert_samples_as_stock(engine, stock, tolerance=2e-4):
-    rng = random.Random(0)
-    start = tokens(rng, 4)
-    requests = [Request(start + tokens(rng, n), range(3 * n, 3 * n + 3)) for n in (1, 17, 6, 11)]
-    groups = engine.generate(requests, Sampling(24, temperature=0.7))
-    assert len({len(trace.tokens) for group in groups for trace in group}) > 2
-    for trace in (trace for group in groups for trace in group):
-        expected = tiny.stock_log_probs(stock, trace.prompt, trace.tokens, 0.7)
-        torch.testing.assert_close(torch.tensor(trace.logprobs), expected.detach(), atol=tolerance, rtol=0)
-
-
-def assert_trains_as_stock(policy, stock, lengths=(3, 30, 14)):
-    rng = random.Random(1)
-    prompts, start = [tokens(rng, 9), tokens(rng, 15)], tokens(rng, 2)
-    examples = [Example(prompt, start + tokens(rng, n)) for prompt in prompts for n in lengths]
-    got = Passes(policy, Sampling(1), 2000).run(examples, lambda values, _: values.sum())
-    expected = torch.cat([tiny.stock_log_probs(stock, each.prompt, each.completion) for each in examples])
-    expected.sum().backward()
-    torch.testing.assert_close(got, expected.detach(), atol=2e-4, rtol=0)
-    for ours, theirs in zip(policy.model.parameters(), stock.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm() + 1e-4
 
 
 @each_model
@@ -56,13 +28,15 @@ def test_sampling(name, caplog):
 
 
 @each_model
-def test_training(name):
-    assert_trains_as_stock(tiny.policy(name), tiny.model(name))
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
+def test_training(name, recompute):
+    assert_trains_as_stock(tiny.policy(name), tiny.model(name), recompute=recompute)
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding", "soft-capped"])
-def test_training_on_runs_longer_than_a_block(name):
-    assert_trains_as_stock(tiny.policy(name), tiny.model(name), lengths=(300, 5, 270, 130))
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
+def test_training_on_runs_longer_than_a_block(name, recompute):
+    assert_trains_as_stock(tiny.policy(name), tiny.model(name), (600, 5, 270, 130), recompute)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +106,9 @@ def test_a_real_model_answers_as_generate_does():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
 @pytest.mark.parametrize("name", tiny.FAST)
-def test_sampling_on_a_gpu(name):
-    policy = Policy(tiny.model(name).cuda(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
-    assert_samples_as_stock(Engine(policy), tiny.model(name), tolerance=2e-3)
-    assert policy.fallback is None
+def test_training_on_a_gpu(name, recompute, caplog):
+    policy = Policy(tiny.model(name).cuda(), ChatFormat(tiny.tokenizer()))
+    assert_trains_as_stock(policy, tiny.model(name), (300, 5, 130), recompute)
+    assert not caplog.text

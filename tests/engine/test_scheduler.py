@@ -61,7 +61,7 @@ def test_memory_is_bounded_rows_are_replaced_and_each_prompt_is_computed_once():
 
 def test_traces_that_agree_share_a_row():
     policy = tiny.policy()
-    engine = Engine(policy)
+    engine = Engine(policy, 8 * 8 * TOKEN_BYTES)
     seen = watch(policy)
     [group] = engine.generate([Request([40, 41], range(8))], Sampling(6, temperature=0))
     assert [len(trace.tokens) for trace in group] == [6] * 8

@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ponder.core.records import Sampling
-from ponder.models.head import log_probs
+from ponder.models.head import chosen_log_probs, log_probs
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 7, 999])
@@ -19,3 +19,14 @@ def test_filters_match_transformers(top_k, top_p):
 def test_a_drawn_token_is_never_filtered_out():
     values = log_probs(torch.tensor([[3.0, 2.0, 1.0]]), Sampling(1, top_k=1), keep=torch.tensor([2]))
     assert values.isfinite().tolist() == [[True, False, True]]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, 0.6, top_p=0.8), Sampling(1, 1.7, top_k=5)], ids=str)
+def test_the_gradient_made_in_place_is_autograds(sampling):
+    torch.manual_seed(0)
+    logits = torch.randn(20, 50, dtype=torch.float64, requires_grad=True)
+    tokens, upstream = torch.randint(50, [20]), torch.randn(20, dtype=torch.float64)
+    plain = log_probs(logits, sampling, tokens).gather(1, tokens[:, None])[:, 0]
+    ours = chosen_log_probs(logits, tokens, sampling)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(values, logits, upstream) for values in (ours, plain)))

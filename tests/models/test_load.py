@@ -86,3 +86,14 @@ def test_an_adapter_is_tied_to_the_weights_that_it_was_trained_on(folder, tmp_pa
     shutil.rmtree(folder)
     with pytest.raises(PonderError, match="is gone"):
         load_policy(str(tmp_path / "adapter"), CPU)
+
+
+def test_a_small_adapter_survives_merging_in_bfloat16(tmp_path):
+    wide = tiny.save(tmp_path / "base", hidden_size=256, intermediate_size=1024)
+    policy = load_policy(wide, CPU, lora=2)
+    layer = policy.core.model.layers[0].mlp.up_proj
+    layer.lora_B.default.weight.data.normal_(0, 5e-4)
+    policy.save(tmp_path / "adapter")
+    merged = load_policy(str(tmp_path / "adapter"), CPU, "bfloat16", lora=0).core.model.layers[0].mlp.up_proj
+    delta, moved = layer.get_delta_weight("default"), merged.weight.float() - layer.weight.bfloat16().float()
+    assert (moved * delta).sum().item() == pytest.approx((delta * delta).sum().item(), rel=0.05)

@@ -50,7 +50,6 @@ def nudged(seed, dtype):
 def ours(groups, now, old, reference, kl, temperature=1.0, batch_tokens=1000, **options):
     policy = tiny.policy(dtype=now.dtype)
     passes = Passes(policy, Sampling(1, temperature), batch_tokens)
-    passes.chunk = 5
     objective = GrpoObjective(groups, passes, clip=0.2, kl=kl, **options)
     become(policy.model, reference)
     start = Reference(policy)
@@ -178,10 +177,10 @@ def test_masked_replies_leave_the_denominator():
     assert (got - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_one_pass_runs_over_each_teaching_prompt_once_and_logits_come_in_chunks():
+def test_one_pass_runs_over_each_teaching_prompt_once_and_logits_come_in_chunks(monkeypatch):
+    monkeypatch.setattr("ponder.train.passes.MOST_ROWS", 4)
     policy, groups = tiny.policy(), make_groups()
     passes, inputs, heads = Passes(policy, Sampling(1), 1000), [], []
-    passes.chunk = 4
     policy.core.model.embed_tokens.register_forward_pre_hook(lambda _, args: inputs.append(args[0].numel()))
     policy.core.lm_head.register_forward_pre_hook(lambda _, args: heads.append(len(args[0])))
     GrpoObjective(groups, passes, clip=0.2, kl=0).backward()

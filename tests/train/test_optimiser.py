@@ -19,8 +19,19 @@ def test_a_hundred_tiny_steps_in_bfloat16_track_float32():
         plain.step()
         plain.zero_grad()
     torch.testing.assert_close(ours.masters["w"], high.detach(), atol=1e-8, rtol=0)
-    assert torch.equal(low, ours.masters["w"].bfloat16())
-    assert (low != start).float().mean() > 0.8
+    assert ((low - high).abs() <= high.abs() * 2**-7).all()
+
+
+@pytest.mark.parametrize("change", [0, 1e-5, -1e-5, 3e-3])
+def test_changes_far_below_bfloat16s_gaps_reach_the_model_on_average(change):
+    start = (0.2 * torch.randn(5_000_000, generator=torch.Generator().manual_seed(0))).bfloat16()
+    low = nn.Parameter(start.clone())
+    optimiser = Optimiser({"w": low}, 1.0)
+    optimiser.masters["w"] += change
+    optimiser.publish()
+    moved = (low.double() - start.double()).detach()
+    assert moved[start > 0.1].mean() == pytest.approx(change, rel=0.03, abs=0)
+    assert moved[start < -0.1].mean() == pytest.approx(change, rel=0.03, abs=0)
 
 
 def test_bfloat16_gradients_add_up_in_float32():

@@ -22,7 +22,7 @@ from ponder.core.run import Row, read_toml
 from ponder.core.settings import DEFAULT_RANK, flag
 
 REPEATABLE = {"reward", "reward_weights", "track", "columns"}
-METAVARS = {"model": "MODEL", "data": "DATA", "eval_data": "DATA", "out": "DIR", "lora": "[RANK]"}
+METAVARS = {"model": "MODEL", "data": "DATA", "eval_data": "DATA", "out": "DIR", "lora": "[RANK]", "memory": "SIZE"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

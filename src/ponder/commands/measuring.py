@@ -19,8 +19,8 @@ def eval(settings: EvalSettings) -> Row:
     from ponder.commands import setup
 
     settings = setup.for_device(settings)
-    with open_run(settings.out, "eval", settings) as folder, setup.memory_advice():
-        engine = setup.start_engine(settings)
+    with open_run(settings.out, "eval", settings) as folder, setup.within_memory(settings):
+        settings, engine = setup.start_engine(settings, setup.load(settings), folder)
         evaluate = setup.evaluation(settings, engine, problems, settings.temperature, Rewards().score)
         folder.begin(settings, {"model": engine.policy.fingerprint(), "data": fingerprint(problems)})
         if summary := folder.summary():

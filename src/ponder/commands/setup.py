@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from ponder.commands import planning
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
 from ponder.core.records import Problem, Sampling
@@ -11,8 +13,8 @@ from ponder.core.run import Row, RunFolder
 from ponder.core.settings import Job, Training
 from ponder.data import fingerprint
 from ponder.engine import Engine, Scorer, prompt_all
-from ponder.engine.scheduler import default_kv_bytes
 from ponder.evaluate.accuracy import Evaluation
+from ponder.models import memory
 from ponder.models.device import choose_device, choose_dtype
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
@@ -32,23 +34,29 @@ def fill(settings: J, **defaults: Any) -> J:
 def for_device(settings: J) -> J:
     device = choose_device(settings.device)
     sizes = {name: values[device.type != "cuda"] for name, values in SIZES.items()}
-    kv_gb = round(default_kv_bytes(device) / 1e9, 1)
-    return fill(settings, device=str(device), dtype=choose_dtype(device), kv_gb=kv_gb, **sizes)
+    return fill(settings, device=str(device), dtype=choose_dtype(device), **sizes)
 
 
-def start_engine(settings: Job) -> Engine:
+def load(settings: Job) -> Policy:
     log.info(Working("loading the model"))
     training = settings.model_dump(include={"lora", "freeze_embeddings"})
-    policy = load_policy(
+    return load_policy(
         settings.model,
         choose_device(settings.device),
         settings.dtype or "float32",
         template=settings.template,
         system=settings.system,
         seed=settings.seed,
+        quantize=settings.quantize,
+        admit=partial(planning.admit, settings),
         **training,
     )
-    return Engine(policy, int(settings.kv_gb * 1e9) if settings.kv_gb else None)
+
+
+def start_engine(settings: J, policy: Policy, folder: RunFolder, longest: int = 0) -> tuple[J, Engine]:
+    """The settings with their memory planned, and an engine to match. `longest` is that of a sequence to train on."""
+    settings = fill(settings, **planning.plan(settings, policy, longest, folder.config()))
+    return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9))
 
 
 def default_lr(settings: Training, policy: Policy, for_large_models: float) -> float:
@@ -83,21 +91,21 @@ def train(
     if summary and summary["steps"] == method.steps and not summary["stopped"] and (folder.path / "model").is_dir():
         log.info("The run in %s has already finished.", folder.path)
         return summary
-    settings = fill(settings, batch_tokens=method.passes.batch_tokens, eval_every=max(10, -(-method.steps // 4)))
+    settings = fill(settings, eval_every=max(10, -(-method.steps // 4)))
     folder.begin(settings, contents)
     log.info("Training on %d problems for %d steps, on %s in %s.", used, method.steps, settings.device, settings.dtype)
     return Loop(method, settings, folder, evaluate).run({"problems": used, "too_long": len(problems) - used})
 
 
 @contextmanager
-def memory_advice() -> Iterator[None]:
+def within_memory(settings: Job) -> Iterator[None]:
     try:
-        yield
+        with memory.claimed(choose_device(settings.device), settings.memory):
+            yield
     except RuntimeError as error:
-        # Only CUDA has a class for this.
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+        if not memory.is_exhausted(error):
             raise
         raise PonderError(
-            "The device ran out of memory. Lower --kv-gb or, in training, --batch-tokens, and the run resumes. "
-            "Failing that, use --lora, shorter sequences (--max-tokens, --max-length) or a smaller model."
+            "The device ran out of memory, even for one sequence at a time. Free some or raise --memory, and the "
+            "run resumes. Failing that, use --lora, --quantize, shorter sequences or a smaller model."
         ) from error

@@ -21,16 +21,17 @@ def grpo(settings: GrpoSettings) -> Row:
 
     from ponder.commands import setup
     from ponder.engine import prompt_all
-    from ponder.train.grpo import Grpo
+    from ponder.train.grpo import Grpo, longest_rollout
 
     settings = setup.for_device(settings)
     assert settings.eval_limit and settings.max_tokens
     problems, held_out = separate(problems, held_out, settings.eval_limit, split=not settings.no_eval)
-    with open_run(settings.out, "grpo", settings) as folder, setup.memory_advice():
-        engine = setup.start_engine(settings)
-        prompted = prompt_all(engine.policy, problems, settings.max_prompt_tokens, settings.max_tokens)
-        settings = setup.fill(settings, lr=setup.default_lr(settings, engine.policy, 1e-6))
-        score = partial(rewards.score, max_steps=settings.steps, tokenizer=engine.policy.chat.tokenizer)
+    with open_run(settings.out, "grpo", settings) as folder, setup.within_memory(settings):
+        policy = setup.load(settings)
+        prompted = prompt_all(policy, problems, settings.max_prompt_tokens, settings.max_tokens)
+        settings, engine = setup.start_engine(settings, policy, folder, longest_rollout(prompted, settings.max_tokens))
+        settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
+        score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
         method = Grpo(settings, engine, prompted, rewards)
         return setup.train(method, settings, folder, problems, len(prompted), evaluate, reward=rewards.fingerprint())
@@ -51,11 +52,12 @@ def sft(settings: SftSettings) -> Row:
     settings = setup.for_device(settings)
     assert settings.eval_limit
     problems, held_out = separate(problems, held_out, settings.eval_limit, split=False)
-    with open_run(settings.out, "sft", settings) as folder, setup.memory_advice():
-        engine = setup.start_engine(settings)
-        examples = encode_traces(engine.policy, problems, settings.max_length)
-        settings = setup.fill(settings, lr=setup.default_lr(settings, engine.policy, 1e-5))
+    with open_run(settings.out, "sft", settings) as folder, setup.within_memory(settings):
+        policy = setup.load(settings)
+        examples = encode_traces(policy, problems, settings.max_length)
+        settings, engine = setup.start_engine(settings, policy, folder, max(len(each.tokens) for each in examples))
+        settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-5))
         score = Rewards().score
         evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
-        method = Sft(settings, engine.policy, examples)
+        method = Sft(settings, policy, examples)
         return setup.train(method, settings, folder, problems, len(examples), evaluate)

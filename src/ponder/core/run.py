@@ -20,7 +20,8 @@ from ponder.core.settings import Settings, flag
 FORMAT = 1
 LOGS = ("metrics", "samples", "evaluations")
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
-FREE = {"out", "device", "save_every", "eval_every", "batch_tokens", "kv_gb", "track", "patience"}
+FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
+FREE |= {"memory", "kv_gb", "batch_tokens", "recompute"}
 EXTENDABLE = {"steps", "epochs"}
 
 Row = dict[str, Any]
@@ -45,7 +46,7 @@ class RunFolder:
 
     def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
         """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
-        old, metrics = self._stored(), self._log("metrics")
+        old, metrics = self.config(), self._log("metrics")
         if not old or (metrics.exists() and not metrics.stat().st_size and not self.summary()):
             return  # a run that failed before its first step has nothing to protect
         run, new = old.pop("run"), _plain(settings)
@@ -107,7 +108,8 @@ class RunFolder:
     def _log(self, name: str) -> Path:
         return self.path / f"{name}.jsonl"
 
-    def _stored(self) -> Row:
+    def config(self) -> Row:
+        """The settings that the run began with, or nothing in a new folder."""
         path = self.path / "config.toml"
         config = read_toml(path) if path.exists() else {}
         run = config.get("run")
@@ -126,7 +128,7 @@ def open_run(out: str, command: str, settings: Settings) -> Iterator[RunFolder]:
     lock = FileLock(folder.path / ".lock", blocking=False)
     with writing(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
-        folder._stored()  # before the lock file is left in a folder that is not ours
+        folder.config()  # before the lock file is left in a folder that is not ours
         try:
             lock.acquire()
         except Timeout:

@@ -1,11 +1,12 @@
 """Every command's settings. Flags, TOML keys and keyword arguments all come from these classes."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ponder.core.errors import PonderError, suggest
 
@@ -38,6 +39,19 @@ def _pairs(value: Any) -> Any:
     return {role.strip(): name.strip() for role, _, name in pairs}
 
 
+def _size(value: Any) -> int:
+    """Bytes, from a number of them or from a size with a unit."""
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=\d)\s*([gm])$", r"\1b", str(value))))
+    except ValidationError:
+        size = 0
+    if size < 10**6:
+        raise ValueError("write it with a unit, as 5GB or 4.5GiB")
+    return size
+
+
+Size = Annotated[int, BeforeValidator(_size)]
+Recompute = Literal["none", "cheap", "layers"]
 Source = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
 Columns = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Rank = Annotated[int, BeforeValidator(lambda value: DEFAULT_RANK if value is True else value)]
@@ -99,9 +113,13 @@ class Job(Reading):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. [default: the best there is]"""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The weights' precision. [default: bfloat16 on GPUs that have it, else float32]"""
+    """The weights' precision. [default: bfloat16 where the processor has it, else float32]"""
+    quantize: bool = False
+    """Hold the model's linear layers in 4 bits. Training then needs --lora (QLoRA)."""
+    memory: Size | None = None
+    """The most memory to use, as 5GB. [default: what is free]"""
     kv_gb: float | None = Field(default=None, gt=0)
-    """Memory for keys and values while sampling. [default: 1/8 of RAM, or 1/4 of a GPU]"""
+    """Memory for sampling: keys, values and, on a CPU, packed weights. [default: planned]"""
 
 
 class Training(Job):
@@ -114,7 +132,9 @@ class Training(Job):
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are scaled down to this norm."""
     batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one backward pass. It sets memory use, not the gradient. [default: by memory]"""
+    """Tokens in one backward pass. It sets memory use, not the gradient. [default: planned]"""
+    recompute: Recompute | None = None
+    """What the backward pass makes again: none, cheap (all but matrix products) or layers. [default: planned]"""
     save_every: int | None = Field(default=None, ge=1)
     """Steps between checkpoints. [default: every 5 minutes]"""
     eval_data: Source | None = None
@@ -129,6 +149,10 @@ class Training(Job):
     """Measure no held-out accuracy, and train on all of the data."""
     track: Trackers = Field(default=[])
     """Also send metrics to tensorboard or wandb."""
+
+    def model_post_init(self, _: Any) -> None:
+        if self.quantize and not self.lora:
+            raise PonderError("Weights in 4 bits cannot be trained. Add --lora to --quantize.")
 
 
 class GrpoSettings(Training):
@@ -199,4 +223,4 @@ class DemoSettings(Settings):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. [default: the best there is]"""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The weights' precision. [default: bfloat16 on GPUs that have it, else float32]"""
+    """The weights' precision. [default: bfloat16 where the processor has it, else float32]"""

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from ponder.core.events import log
+from ponder.engine.graphs import GraphedDecoder, Graphs, Record, Recorder
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
+from ponder.models import linear
 from ponder.models.policy import Policy
+from ponder.models.shortcuts import replaced
 
 
 class Decoder(Protocol):
@@ -36,12 +39,30 @@ def choose_decoder(policy: Policy) -> DecoderKind:
     if not policy.fallback:
         reason = policy.sample.fault("decoded", partial(_decode, policy, PooledDecoder))
         if not reason:
-            return PooledDecoder
+            return graphed(policy, Recorder()) if policy.device.type == "cuda" else PooledDecoder
         policy.fall_back(reason)
     if reason := policy.sample.fault("cached", partial(_decode, policy, StockDecoder)):
         log.warning("The stock cache is not exact either, so sampling will be very slow: %s.", reason)
         return UncachedDecoder
     return StockDecoder
+
+
+def graphed(policy: Policy, record: Record) -> DecoderKind:
+    kind = partial(GraphedDecoder, graphs=Graphs(policy, record))
+    if reason := policy.sample.fault("graphed", partial(_decode, policy, kind)):
+        log.warning("Sampling runs without CUDA graphs, which is slower: %s.", reason)
+        return PooledDecoder
+    return kind
+
+
+def packs_exactly(policy: Policy, kind: DecoderKind) -> bool:
+    def decode(sequences: list[list[int]]) -> list[Tensor]:
+        with replaced(linear.packed(policy.core)):
+            return _decode(policy, kind, sequences)
+
+    if reason := policy.sample.fault("oneDNN", decode):
+        log.warning("Sampling runs without packed weights, which is slower: %s.", reason)
+    return not reason
 
 
 def _decode(policy: Policy, kind: DecoderKind, sequences: list[list[int]]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ponder.models.attention import Layer, TreePlan, attend, mask_bias
+from ponder.models.attention import Layer, TreePlan, attend, mask_bias, working_dtype
 from ponder.models.policy import Policy
 from ponder.models.tree import merge
 
@@ -46,12 +46,15 @@ class PooledDecoder:
                 self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
         positions = [self.lengths[parent] for parent in parents]
         self.lengths = [position + 1 for position in positions]
-        plan = _StepPlan(self.pool[:, :, : len(parents), :, : max(self.lengths)], self.policy.tensor(positions))
-        inputs = self.policy.tensor(tokens)[:, None]
-        return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
+        return self._step(tokens, positions)
 
     def clear(self) -> None:
         self.lengths = []
+
+    def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
+        plan = _StepPlan(self.pool[:, :, : len(tokens), :, : max(positions) + 1], self.policy.tensor(positions))
+        inputs = self.policy.tensor(tokens)[:, None]
+        return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
 
     def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
         policy, tree = self.policy, merge(prompts)
@@ -67,7 +70,8 @@ class PooledDecoder:
     def _seat(self, prompt: list[int], keys_values: Tensor, state: Tensor) -> Tensor:
         if not self.pool.numel():
             layers, _, heads, _, width = keys_values.shape
-            self.pool = keys_values.new_zeros(layers, 2, self.slots, heads, self.length, width)
+            shape = (layers, 2, self.slots, heads, self.length, width)
+            self.pool = keys_values.new_zeros(shape, dtype=working_dtype(keys_values))
         self.pool[:, :, len(self.lengths), :, : len(prompt)] = keys_values
         self.lengths.append(len(prompt))
         return state
@@ -84,10 +88,10 @@ class _StepPlan:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.pool[layer.index]
-        keys[self.rows, :, self.positions] = key[:, :, 0]
-        values[self.rows, :, self.positions] = value[:, :, 0]
+        keys[self.rows, :, self.positions] = key[:, :, 0].to(keys.dtype)
+        values[self.rows, :, self.positions] = value[:, :, 0].to(keys.dtype)
         if layer.window not in self.biases:
-            self.biases[layer.window] = mask_bias(self.distance, layer.window, query.dtype)
+            self.biases[layer.window] = mask_bias(self.distance, layer.window, keys.dtype)
         # Heads that share keys go in as that many queries, so that the keys are read once and never copied.
         grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
         return attend(layer, grouped, keys, values, self.biases[layer.window]).reshape(query.shape)

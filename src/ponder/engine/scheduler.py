@@ -1,20 +1,24 @@
 """Continuous batching. Traces with the same history share one row, and part when they draw different tokens."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
+from ponder.core.events import log
 from ponder.core.records import Sampling, Stop, Trace
-from ponder.engine.decoders import choose_decoder
+from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.sampler import draw
-from ponder.models import sizes
-from ponder.models.device import total_memory
+from ponder.models import linear, memory, sizes
+from ponder.models.attention import working_dtype
 from ponder.models.head import log_probs
 from ponder.models.policy import Policy
+from ponder.models.shortcuts import Forwards, replaced
 
 MAX_ROWS = 256
 
@@ -33,27 +37,24 @@ class Request:
 _Row = list[tuple[Trace, int]]  # traces that are the same so far, with their seeds
 
 
-def default_kv_bytes(device: torch.device) -> int:
-    return total_memory(device) // (4 if device.type == "cuda" else 8)
-
-
 class Engine:
     def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
         self.policy = policy
-        self.kv_bytes = kv_bytes or default_kv_bytes(policy.device)
+        self.kv_bytes = kv_bytes or memory.total(policy.device) // 4
         self.decoder_kind = choose_decoder(policy)
+        width = working_dtype(policy.core.get_input_embeddings().weight).itemsize
+        self._token_bytes = sizes.keys_and_values(policy.config) * width
 
     def slots(self, length: int) -> int:
         """How many sequences of this length fit in KV memory at once."""
-        needed = length * sizes.keys_and_values(self.policy.config) * self.policy.core.dtype.itemsize
+        needed = length * self._token_bytes
         if needed > self.kv_bytes:
             raise PonderError(
                 f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
-                f"limit is {self.kv_bytes / 1e9:.2g} GB. Raise --kv-gb or lower --max-tokens."
+                f"limit is {self.kv_bytes / 1e9:.2g} GB. Lower --max-tokens, or allow more with --memory or --kv-gb."
             )
         return int(min(self.kv_bytes // needed, MAX_ROWS))
 
-    @torch.no_grad()
     def generate(
         self,
         requests: Sequence[Request],
@@ -62,10 +63,38 @@ class Engine:
         tick: Callable[[], None] = lambda: None,
     ) -> list[list[Trace]]:
         """The traces of each request. `tick` is called between steps, and may raise to abandon the work."""
+        length = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
+        while True:
+            slots = min(self.slots(length), sum(len(request.seeds) for request in requests))
+            try:
+                with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * length * self._token_bytes)):
+                    return self._run(self.decoder_kind(self.policy, slots, length), requests, sampling, steer, tick)
+            except RuntimeError as error:
+                if not memory.is_exhausted(error) or slots <= 1:
+                    raise
+            # Every trace has its own seed, so fewer at a time give the same ones.
+            self.kv_bytes = slots // 2 * length * self._token_bytes
+            log.warning("Memory ran out, so sampling starts again with %d traces at a time.", slots // 2)
+
+    def _packed(self, spare: int) -> Forwards:
+        fits = 0 < linear.packed_bytes(self.policy.core) <= spare
+        return linear.packed(self.policy.core) if fits and self._packs_exactly else {}
+
+    @cached_property
+    def _packs_exactly(self) -> bool:
+        # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.
+        return torch.backends.mkldnn.is_available() and packs_exactly(self.policy, self.decoder_kind)
+
+    def _run(
+        self,
+        decoder: Decoder,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        steer: Steer | None,
+        tick: Callable[[], None],
+    ) -> list[list[Trace]]:
         groups = [[(Trace(request.prompt), seed) for seed in request.seeds] for request in requests]
         waiting = deque(group for group in groups if group)
-        length = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
-        decoder = self.decoder_kind(self.policy, min(self.slots(length), sum(map(len, groups))), length)
         rows: list[_Row] = []
         states: list[Tensor] = []
         while rows or waiting:
@@ -90,10 +119,10 @@ class Engine:
         distribution = log_probs(self.policy.head(states), sampling)
         drawn = draw(distribution, owners, seeds, places) if sampling.temperature else distribution.argmax(-1)[owners]
         drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
-        chances = distribution[owners, drawn]
-        if not chances.isfinite().all():
+        chances = distribution[owners, drawn].tolist()  # the one place in a step that waits for a GPU
+        if not math.isfinite(sum(chances)):
             raise PonderError("The model's logits are not finite. Try --dtype float32, or a lower --lr.")
-        for (_, trace, _), token, chance in zip(running, drawn.tolist(), chances.tolist(), strict=True):
+        for (_, trace, _), token, chance in zip(running, drawn.tolist(), chances, strict=True):
             forced = steer(trace, token) if steer else None
             trace.tokens.append(token if forced is None else forced)
             trace.logprobs.append(chance if forced is None else 0.0)

@@ -1,5 +1,6 @@
 """LoRA adapters, and the tie between an adapter and the weights that it was trained on."""
 
+import warnings
 from collections.abc import Iterable
 from hashlib import blake2b
 from pathlib import Path
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from ponder.core.errors import PonderError
 from ponder.core.seeds import derive_seed
+from ponder.models import quantized
+from ponder.models.rounding import round_into
 
 BASE_FILE = "base_fingerprint.txt"
 
@@ -28,9 +31,10 @@ def is_adapted(model: Any) -> bool:
 
 
 def add(base: Any, rank: int, seed: int) -> Any:
+    quantized.import_safely()  # before peft does
     from peft import LoraConfig, get_peft_model
 
-    base.ponder_fingerprint = fingerprint(base.parameters())
+    base.ponder_fingerprints = _fingerprints(base)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
@@ -41,10 +45,12 @@ def add(base: Any, rank: int, seed: int) -> Any:
 
 
 def attach(base: Any, source: str, base_file: str | None) -> Any:
+    quantized.import_safely()
     from peft import PeftModel
 
-    base.ponder_fingerprint = fingerprint(base.parameters())
-    if base_file and Path(base_file).read_text().strip() != base.ponder_fingerprint:
+    base.ponder_fingerprints = _fingerprints(base)
+    stored = Path(base_file).read_text().split() if base_file else []
+    if any(old != new for old, new in zip(stored, base.ponder_fingerprints, strict=False)):
         raise PonderError(
             f"The adapter in {source} was trained on other weights than {base.name_or_path} holds now. "
             f"Restore them, or delete {BASE_FILE} to use it on these."
@@ -52,5 +58,33 @@ def attach(base: Any, source: str, base_file: str | None) -> Any:
     return PeftModel.from_pretrained(base, source, is_trainable=True)
 
 
+def cast(model: Any, dtype: torch.dtype) -> None:
+    """peft holds adapters in float32, and so copies every layer's input. Here the optimiser keeps the precision."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.to(dtype)
+
+
+def merge(model: Any) -> Any:
+    """The base with the adapter added in, a layer at a time in float32, so that a small adapter is not lost."""
+    from peft.tuners.lora import LoraLayer
+
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        if (weight := layer.get_base_layer().weight).dtype == torch.bfloat16:
+            narrow, weight.data = weight.data, weight.data.float()
+            layer.merge()
+            round_into(narrow, weight.data)
+            weight.data = narrow
+    with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
+        return model.merge_and_unload()
+
+
 def save_base_fingerprint(model: Any, folder: Path) -> None:
-    (folder / BASE_FILE).write_text(model.get_base_model().ponder_fingerprint + "\n")
+    (folder / BASE_FILE).write_text("".join(line + "\n" for line in model.get_base_model().ponder_fingerprints))
+
+
+def _fingerprints(base: Any) -> list[str]:
+    """Of the weights that quantising leaves alone and then, unless it is quantised, of all."""
+    untouched = [base.get_input_embeddings().weight, *(weight for weight in base.parameters() if weight.ndim == 1)]
+    return [fingerprint(untouched), *([] if getattr(base, "is_quantized", False) else [fingerprint(base.parameters())])]

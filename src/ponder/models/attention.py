@@ -31,10 +31,19 @@ class Plan(Protocol):
         """Takes and returns [batch, heads, tokens, width]."""
 
 
-def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    """softmax(cap(q·k * scale) + bias) · v"""
-    if layer.softcap is None:
-        return functional.scaled_dot_product_attention(query, key, value, bias, scale=layer.scale)
+def working_dtype(like: Tensor) -> torch.dtype:
+    """What attention computes in, and the pool stores. A CPU's attention is several times slower in bfloat16."""
+    return torch.promote_types(like.dtype, torch.float32) if like.is_cpu else like.dtype
+
+
+def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """softmax(cap(q·k * scale) + bias) · v. No bias means a causal mask, which the capped form cannot do."""
+    if query.dtype != (dtype := working_dtype(query)):
+        return attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), bias).to(query.dtype)
+    if layer.softcap is None or bias is None:
+        return functional.scaled_dot_product_attention(
+            query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=query.shape[1] > key.shape[1]
+        )
     scores = query @ key.mT * (layer.scale or query.shape[-1] ** -0.5)
     scores = torch.tanh(scores / layer.softcap) * layer.softcap + bias
     return scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32)).to(query.dtype) @ value
@@ -66,14 +75,16 @@ class _Block:
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = key.index_select(2, self.keys), value.index_select(2, self.keys)
+        if layer.softcap or not query.is_cpu:  # a GPU's kernels for masks want a key head for each query head
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         prefix = len(self.keys) - query.shape[2]
-        if len(self.paths) == 1 and prefix <= query.shape[2] and not (layer.window or layer.softcap):
+        long = len(self.keys) > 2 * BLOCK or not query.is_cpu  # a CPU skips no work in a shorter causal run
+        if long and len(self.paths) == 1 and prefix <= query.shape[2] and not (layer.window or layer.softcap):
             # A long run needs no quadratic mask: blank queries for its prefix make it plainly causal.
             query = functional.pad(query, (0, 0, prefix, 0))
-            out = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale)
-            return out[:, :, prefix:]
+            return attend(layer, query, key, value, None)[:, :, prefix:]
         if layer.window not in self.biases:
-            self.biases[layer.window] = mask_bias(self._distance(), layer.window, query.dtype)
+            self.biases[layer.window] = mask_bias(self._distance(), layer.window, working_dtype(query))
         return attend(layer, query, key, value, self.biases[layer.window])
 
     def _distance(self) -> Tensor:
@@ -105,9 +116,9 @@ class TreePlan:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.recorded is not None:
             self.recorded.append(torch.cat([key, value]))
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         queries = query.split([sum(block.counts) for block in self.blocks], dim=2)
-        return torch.cat([b.attend(layer, q, key, value) for b, q in zip(self.blocks, queries, strict=True)], 2)
+        parts = [block.attend(layer, q, key, value) for block, q in zip(self.blocks, queries, strict=True)]
+        return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)  # laid out as the model wants it
 
 
 def _window(config: Any, index: int, passed: int | None) -> int | None:

@@ -1,14 +1,8 @@
 """Choosing where, and in what precision, a model runs."""
 
-import ctypes
-import platform
 import re
-from functools import partial
 
-import psutil
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from ponder.core.errors import PonderError
 
@@ -22,33 +16,12 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name or best)
 
 
-def choose_dtype(device: torch.device) -> str:
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return "bfloat16" if native else "float32"
-
-
-def total_memory(device: torch.device) -> int:
-    """In bytes. Sizes follow the total and not what is free, so that a resumed run repeats them."""
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16, and does not merely emulate it."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def tune_for_cpu(model: nn.Module) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory in the process: fresh pages cost more than the arithmetic done on them.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.dtype == torch.float32:
-            module.forward = partial(_linear, module)  # type: ignore[method-assign]
-
-
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.numel() // module.in_features
-    if torch.is_grad_enabled() or not 1 < rows <= 128:
-        return functional.linear(x, module.weight, module.bias)
-    # For a few rows, BLAS is much faster with the weights as its left operand.
-    y = (module.weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
-    return y if module.bias is None else y + module.bias
+def choose_dtype(device: torch.device) -> str:
+    return "bfloat16" if has_bfloat16(device) else "float32"

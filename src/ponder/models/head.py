@@ -54,3 +54,26 @@ def log_probs(logits: Tensor, sampling: Sampling, keep: Tensor | None = None) ->
             dropped.scatter_(-1, keep[:, None], False)
         logits = logits.masked_fill(dropped, -torch.inf)
     return logits.log_softmax(-1)
+
+
+def chosen_log_probs(logits: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
+    """The log-probability of one token in each row. Its gradient can be taken once."""
+    values: Tensor = _Chosen.apply(logits, tokens[:, None], sampling)  # type: ignore[no-untyped-call]
+    return values
+
+
+class _Chosen(torch.autograd.Function):
+    """The gradient is (one-hot - probabilities) / temperature, made in place where autograd takes three copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
+        distribution = log_probs(logits, sampling, tokens[:, 0])
+        ctx.save_for_backward(distribution, tokens)
+        ctx.temperature = sampling.temperature or 1
+        return distribution.gather(1, tokens)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        distribution, tokens = ctx.saved_tensors
+        slope = gradient[:, None] / ctx.temperature
+        return distribution.exp_().mul_(-slope).scatter_add_(1, tokens, slope), None, None

@@ -1,20 +1,20 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
-from ponder.models import adapters
+from ponder.models import adapters, linear, memory, quantized, shortcuts
 from ponder.models.chat import ChatFormat
-from ponder.models.device import tune_for_cpu
 from ponder.models.policy import Policy
 
 # Weights come from safetensors alone, and a model's own code is never run.
@@ -30,13 +30,20 @@ def load_policy(
     system: str | None = None,
     lora: int | None = None,
     freeze_embeddings: bool = False,
+    quantize: bool = False,
     seed: int = 0,
+    admit: Callable[[Any], None] = lambda skeleton: None,
 ) -> Policy:
-    """With `lora` a rank, an adapter trains: the source's own, or else a new one. With 0, all weights do."""
+    """With `lora` a rank, an adapter trains: the source's own, or else a new one. With 0, all weights do.
+
+    `admit` sees the model without its weights, and may refuse it.
+    """
     transformers.logging.disable_progress_bar()
     source = _locate(name)
+    precision = getattr(torch, dtype)
+    options = {"dtype": precision, **(quantized.loading_options(device, precision) if quantize else {})}
     try:
-        model, tokenizer = _read(source, getattr(torch, dtype))
+        model, tokenizer = _read(source, options, admit)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PonderError(
@@ -49,15 +56,20 @@ def load_policy(
     elif lora:
         log.info("Continuing the adapter in %s, at its own rank.", name)
     elif lora == 0:
-        model = model.merge_and_unload().requires_grad_(True)
+        model = adapters.merge(model).requires_grad_(True)
+    if adapters.is_adapted(model):
+        adapters.cast(model, precision)
     if freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA has no soft cap
+    quantized.keep_trainable(model)
     model.to(device)
-    if device.type == "cpu":
-        tune_for_cpu(model)
+    memory.tune_allocator(device)
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours hardly ever repeat
+    shortcuts.replace(linear.tuned(model))
 
     declared = [getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config)]
     eos = [token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
@@ -78,12 +90,16 @@ def _locate(name: str) -> str:
     return name
 
 
-def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def _read(source: str, options: dict[str, Any], admit: Callable[[Any], None]) -> tuple[Any, Any]:
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
     if not (adapter_config := find("adapter_config.json")):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, **_SAFE)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        admit(skeleton)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **_SAFE)
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
@@ -97,7 +113,7 @@ def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
     base_name = str(json.loads(Path(adapter_config).read_bytes()).get("base_model_name_or_path"))
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, dtype)
+    base, tokenizer = _read(base_name, options, admit)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):

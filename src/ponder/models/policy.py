@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, probe
+from ponder.models import adapters, attention, linear, probe, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.head import Head, candidate_heads
 from ponder.models.tree import merge
@@ -29,6 +29,7 @@ class Policy:
         self._stock_attention = self.core.config._attn_implementation
 
         self.sample = probe.Sample(self.core)
+        self.vocabulary: int = self.sample.logits[0].shape[-1]
         self.backbone, self.head = self._split()
         if reason := probe.obstacle(self.config):
             self.fall_back(reason)
@@ -40,6 +41,10 @@ class Policy:
             self.core.set_attn_implementation(attention.NAME)
             if reason := self.sample.fault("packed", self._packed_logits):
                 self.fall_back(reason)
+        if self.device.type != "cpu":
+            self.speed_up("norms", shortcuts.fused_norms(self.core))
+        if not linear.emulates(self.core.get_input_embeddings().weight):
+            self.speed_up("adapters", shortcuts.fused_adapters(self.core))
 
     @property
     def context(self) -> int | None:
@@ -50,6 +55,13 @@ class Policy:
         log.warning("%s runs on the slower stock cache: %s.", type(self.core).__name__, reason)
         self.fallback = reason
         self.core.set_attn_implementation(self._stock_attention)
+
+    def speed_up(self, what: str, forwards: shortcuts.Forwards) -> None:
+        """Use these forward functions from now on, if the logits stay the stock model's."""
+        before = shortcuts.replace(forwards)
+        if forwards and (reason := self.sample.fault("fused", self._packed_logits)):
+            log.warning("The %s run unfused, which is slower: %s.", what, reason)
+            shortcuts.replace(before)
 
     def run(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """What the head takes, as [batch, tokens, width]."""
@@ -71,7 +83,8 @@ class Policy:
         return states[0], tree.paths
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, device=self.device)
+        # A blocking copy would wait for all that a GPU has queued.
+        return torch.tensor(values).to(self.device, non_blocking=self.device.type == "cuda")
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -55,7 +55,8 @@ class Sample:
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # an architecture that we have never seen may fail in any way
-            return f"{path} inference fails with {type(failure).__name__}"
+            cause = str(failure).strip().partition("\n")[0][:100].rstrip(".")
+            return f"{path} inference fails with {type(failure).__name__} ({cause})"
         return None if error <= self.tolerance else f"{path} logits differ from stock by {error:.2g}"
 
 

@@ -1,4 +1,4 @@
-"""Estimates, from a config, of how many numbers one token takes up."""
+"""How many numbers one token takes up in KV memory, from a config."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +10,6 @@ def keys_and_values(config: Any) -> int:
         heads = getattr(layer, "num_attention_heads", None) or 1
         width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
         total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * width
-    return total
-
-
-def activations(config: Any) -> int:
-    """What a forward pass keeps for the backward pass."""
-    total = 0
-    for layer in _layers(config):
-        inner = getattr(layer, "intermediate_size", None)
-        total += 12 * layer.hidden_size + 4 * (inner if isinstance(inner, int) else 4 * layer.hidden_size)
     return total
 
 

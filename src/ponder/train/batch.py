@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ponder.models import sizes
-from ponder.models.device import total_memory
 from ponder.models.policy import Policy
 from ponder.models.tree import shared_length
 
@@ -26,13 +24,6 @@ class Example:
     def scored(self) -> list[int]:
         """The places in the completion that have a loss."""
         return [place for place in range(len(self.completion)) if not (self.forced and self.forced[place])]
-
-
-def default_batch_tokens(policy: Policy) -> int:
-    """About as many tokens as a quarter of memory holds the activations of. A CPU gains nothing from more."""
-    per_token = sizes.activations(policy.config) * policy.core.dtype.itemsize
-    most = 16384 if policy.device.type == "cuda" else 2560
-    return int(max(256, min(total_memory(policy.device) // 4 // per_token // 256 * 256, most)))
 
 
 def pack(examples: Sequence[Example], limit: int, policy: Policy) -> list[list[int]]:

@@ -11,7 +11,6 @@ from ponder.core.settings import GrpoSettings
 from ponder.core.statistics import describe, mean
 from ponder.engine import Engine, Prompted, roll_out
 from ponder.train import diagnosis
-from ponder.train.batch import default_batch_tokens
 from ponder.train.loop import Halt, Tick
 from ponder.train.losses import teaches
 from ponder.train.objective import GrpoObjective
@@ -25,15 +24,16 @@ from ponder.verify import Rewards
 class Grpo:
     def __init__(self, settings: GrpoSettings, engine: Engine, problems: Sequence[Prompted], rewards: Rewards) -> None:
         assert settings.max_tokens and settings.prompts_per_step and settings.lr, "settings must be resolved"
+        assert settings.batch_tokens and settings.recompute, "memory must be planned"
         self.settings, self.engine, self.problems, self.rewards = settings, engine, problems, rewards
         self.steps, self.prompts, self.lr = settings.steps, settings.prompts_per_step, settings.lr
         self.sampling = Sampling(settings.max_tokens, settings.temperature, settings.top_p, settings.top_k)
-        self.longest = max(len(each.prompt) for each in problems) + settings.max_tokens
+        self.longest = longest_rollout(problems, settings.max_tokens)
         engine.slots(self.longest)  # refuses now what could not be sampled later
 
         policy = engine.policy
-        self.passes = Passes(policy, self.sampling, settings.batch_tokens or default_batch_tokens(policy))
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
+        self.passes = Passes(policy, self.sampling, settings.batch_tokens, settings.recompute, self.optimiser.discard)
         self.reference = Reference(policy) if settings.kl else None
 
     def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
@@ -83,6 +83,10 @@ class Grpo:
             derive_seed(seed, number),
             tick,
         )
+
+
+def longest_rollout(problems: Sequence[Prompted], max_tokens: int) -> int:
+    return max(len(each.prompt) for each in problems) + max_tokens
 
 
 def _teaches(group: Group) -> bool:

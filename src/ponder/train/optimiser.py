@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ponder.models.rounding import round_into
+
 
 class Optimiser:
     def __init__(self, weights: Mapping[str, nn.Parameter], max_grad_norm: float) -> None:
@@ -39,7 +41,7 @@ class Optimiser:
         """Bring the model's weights up to date with the masters."""
         for name, master in self.masters.items():
             if master is not self.weights[name]:
-                self.weights[name].copy_(master)
+                round_into(self.weights[name], master)
 
     def tensors(self) -> dict[str, Tensor]:
         """The whole state of training. These are the live tensors: write into them, then publish, to restore."""

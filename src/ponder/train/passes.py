@@ -6,12 +6,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ponder.core.events import log
 from ponder.core.records import Sampling
-from ponder.models.head import log_probs
+from ponder.core.settings import Recompute
+from ponder.models import memory
+from ponder.models.head import chosen_log_probs
 from ponder.models.policy import Policy
+from ponder.models.recompute import recomputing
 from ponder.train.batch import Example, pack
 
-CHUNK_LOGITS = 2**24  # numbers in one chunk; a GPU takes 8 times as many
+HEAD_SHARE = 4  # logits are made for one in this many of a batch's tokens at a time
+MOST_ROWS = 1024  # in a chunk of logits, which is enough to keep a GPU busy
 
 # Takes log-probabilities, and the place of each among all scored tokens. Returns their share of the loss.
 Objective = Callable[[Tensor, Tensor], Tensor]
@@ -20,10 +25,17 @@ Objective = Callable[[Tensor, Tensor], Tensor]
 class Passes:
     """Results are flat: one value for each scored token, example after example."""
 
-    def __init__(self, policy: Policy, sampling: Sampling, batch_tokens: int) -> None:
-        self.policy, self.sampling, self.batch_tokens = policy, sampling, batch_tokens
-        vocabulary = policy.sample.logits[0].shape[-1]
-        self.chunk = max(1, CHUNK_LOGITS * (8 if policy.device.type == "cuda" else 1) // vocabulary)
+    def __init__(
+        self,
+        policy: Policy,
+        sampling: Sampling,
+        batch_tokens: int,
+        recompute: Recompute = "none",
+        discard: Callable[[], None] | None = None,
+    ) -> None:
+        """`discard` drops the gradient, wherever it is being summed."""
+        self.policy, self.sampling, self.batch_tokens, self.recompute = policy, sampling, batch_tokens, recompute
+        self.discard = discard or policy.model.zero_grad
         self.dtype = torch.promote_types(policy.core.dtype, torch.float32)
 
     def run(
@@ -32,15 +44,20 @@ class Passes:
         objective: Objective | None = None,
         tick: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """The log-probabilities. Given an objective, its gradient is added to the weights' on the way."""
-        starts = [0, *accumulate(len(example.scored) for example in examples)]
-        result = torch.zeros(starts[-1], device=self.policy.device, dtype=self.dtype)
-        for batch in pack(examples, self.batch_tokens, self.policy):
-            tick()
-            if places := [place for index in batch for place in range(starts[index], starts[index + 1])]:
-                with torch.set_grad_enabled(objective is not None):
-                    self._batch([examples[i] for i in batch], self.policy.tensor(places), objective, result, tick)
-        return result
+        """The log-probabilities. Given an objective, its gradient is made on the way; there must be none before."""
+        while True:
+            try:
+                with recomputing(self.policy.model, self.recompute if objective else "none"):
+                    return self._run(examples, objective, tick)
+            except RuntimeError as error:
+                if not (memory.is_exhausted(error) and self._shrink(max(len(each.tokens) for each in examples))):
+                    raise
+            self.discard()  # the batch that failed may have added part of its share
+            log.warning(
+                "Memory ran out, so the pass starts again with --batch-tokens %d --recompute %s.",
+                self.batch_tokens,
+                self.recompute,
+            )
 
     def per_token(self, examples: Sequence[Example], values: Sequence[float]) -> Tensor:
         """A value for each example, repeated for each of its scored tokens."""
@@ -51,6 +68,26 @@ class Passes:
         """Run the largest batch that training can meet, so that lack of memory shows now and not hours in."""
         rows = range(max(1, self.batch_tokens // (length + 1)))
         self.run([Example([row % 100], [row // 100 % 100] * length) for row in rows], lambda values, _: values.sum())
+
+    def _shrink(self, longest: int) -> bool:
+        """Take the next step down in memory, if there is one. Below `longest`, only the chunks of logits shrink."""
+        if self.batch_tokens <= longest and self.recompute != "layers":
+            self.recompute = "layers"
+        elif self.batch_tokens > min(longest, 64):
+            self.batch_tokens //= 2
+        else:
+            return False
+        return True
+
+    def _run(self, examples: Sequence[Example], objective: Objective | None, tick: Callable[[], None]) -> Tensor:
+        starts = [0, *accumulate(len(example.scored) for example in examples)]
+        result = torch.zeros(starts[-1], device=self.policy.device, dtype=self.dtype)
+        for batch in pack(examples, self.batch_tokens, self.policy):
+            tick()
+            if places := [place for index in batch for place in range(starts[index], starts[index + 1])]:
+                with torch.set_grad_enabled(objective is not None):
+                    self._batch([examples[i] for i in batch], self.policy.tensor(places), objective, result, tick)
+        return result
 
     def _batch(
         self,
@@ -74,13 +111,14 @@ class Passes:
         inputs = states.index_select(0, sources)
 
         # The graph is cut above the backbone: each chunk's logits are made, differentiated and dropped.
+        rows_at_once = max(1, min(self.batch_tokens // HEAD_SHARE, MOST_ROWS))
         gradients = []
-        for start in range(0, len(numbers), self.chunk):
+        for start in range(0, len(numbers), rows_at_once):
             tick()
-            chunk = inputs[start : start + self.chunk].detach().requires_grad_(objective is not None)
-            wanted = targets[start : start + self.chunk]
-            values = log_probs(self.policy.head(chunk), self.sampling, wanted).gather(1, wanted[:, None])[:, 0]
-            inside = (prediction_of >= start) & (prediction_of < start + self.chunk)
+            end = start + rows_at_once
+            chunk = inputs[start:end].detach().requires_grad_(objective is not None)
+            inside = ((prediction_of >= start) & (prediction_of < end)).nonzero()[:, 0]
+            values = chosen_log_probs(self.policy.head(chunk), targets[start:end], self.sampling)
             values = values.index_select(0, prediction_of[inside] - start)
             result[places[inside]] = values.detach()
             if objective:

@@ -10,7 +10,7 @@ from ponder.core.run import Row
 from ponder.core.settings import SftSettings
 from ponder.models.policy import Policy
 from ponder.train import diagnosis
-from ponder.train.batch import Example, default_batch_tokens
+from ponder.train.batch import Example
 from ponder.train.loop import Halt, Tick
 from ponder.train.optimiser import Optimiser
 from ponder.train.order import choose
@@ -34,12 +34,13 @@ def encode_traces(policy: Policy, problems: Sequence[Problem], max_length: int) 
 
 class Sft:
     def __init__(self, settings: SftSettings, policy: Policy, examples: Sequence[Example]) -> None:
-        assert settings.lr, "settings must be resolved"
+        assert settings.lr and settings.batch_tokens and settings.recompute, "settings must be resolved"
         self.settings, self.examples, self.lr = settings, examples, settings.lr
         self.steps = settings.steps or math.ceil(settings.epochs * max(len(examples) / settings.batch_size, 1))
         self.longest = max(len(example.tokens) for example in examples)
-        self.passes = Passes(policy, Sampling(self.longest), settings.batch_tokens or default_batch_tokens(policy))
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
+        sampling = Sampling(self.longest)
+        self.passes = Passes(policy, sampling, settings.batch_tokens, settings.recompute, self.optimiser.discard)
 
     def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
         size, seed = len(self.examples), None if self.settings.in_order else self.settings.seed

@@ -1,0 +1,131 @@
+"""Runs ponder and TRL on the same work, a step each in turn, and compares their pace and memory.
+
+python -m benchmarks.speed cpu --data GSM8K_FILE
+"""
+
+import argparse
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from benchmarks.speed import floor, with_ponder, with_trl
+from benchmarks.speed.laps import Lap, Runner
+from benchmarks.speed.with_trl import GENERATORS, Setting
+from benchmarks.speed.workloads import SHAPES, SMOL, WORKLOADS, Workload, save_random_model
+from ponder.data import load_problems
+from ponder.models.device import choose_dtype
+
+PHASES = ("sampling", "backward", "update")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--data", required=True, help="GSM8K's training set, as a file or a Hub id")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of each trainer")
+    parser.add_argument("--trl", type=Setting.parse, help="such as generate,off,8; by default its best is searched for")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--tokenizer", default=SMOL, help="for the models with random weights")
+    changes = {"model": str, "device": str, "dtype": str, "memory": str, "prompts": int, "max_tokens": int}
+    for name, kind in changes.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=kind, help="in place of the workload's")
+    options = parser.parse_args()
+    work = replace(WORKLOADS[options.workload], **{k: v for k in changes if (v := getattr(options, k))})
+    work = replace(work, dtype=work.dtype or choose_dtype(torch.device(work.device)))
+    problems = load_problems(options.data, need=("question",), split="train")[: work.prompts * (options.steps + 2)]
+    questions = [problem.messages[-1]["content"] for problem in problems]
+    print(work, f"torch {torch.__version__}, {torch.get_num_threads()} threads", sep="\n", flush=True)
+
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        if work.model in SHAPES:
+            _apart(save_random_model, work, options.tokenizer, folder / "model")
+            work = replace(work, model=str(folder / "model"))
+        entries = {"ponder": (with_ponder.train, work.device, work, questions, folder)}
+        if not (options.alone or work.memory):
+            setting = options.trl or best_setting(work, questions, folder)
+            entries[f"TRL {setting}"] = (with_trl.train, work.device, work, questions, folder, setting)
+        runners = {name: stack.enter_context(closing(Runner(*entry))) for name, entry in entries.items()}
+        laps: dict[str, list[Lap]] = {name: [] for name in runners}
+        for step in range(1 - warm_up(work), options.steps + 1):
+            for name, runner in runners.items():
+                lap = runner.step()
+                show(f"{name}, step {step}" if step else f"{name}, warm-up", [lap])
+                laps[name] += [lap] if step else []
+        summarise(laps, work)
+
+
+def warm_up(work: Workload) -> int:
+    """A GPU's first step loads and compiles kernels. A CPU's is like any other."""
+    return int(work.device == "cuda")
+
+
+def best_setting(work: Workload, questions: list[str], folder: Path) -> Setting:
+    """The setting with the shortest step, found one choice at a time."""
+    seconds: dict[Setting, float] = {}
+
+    def trial(setting: Setting) -> float:
+        if setting not in seconds:
+            try:
+                with closing(Runner(with_trl.train, work.device, work, questions, folder, setting)) as runner:
+                    if warm_up(work):
+                        runner.step()
+                    lap = runner.step(timeout=1.5 * min(seconds.values(), default=10**5))
+                show(f"trial {setting}", [lap])
+                seconds[setting] = lap.seconds
+            except (EOFError, TimeoutError) as error:
+                print(f"trial {setting}", "crashed" if isinstance(error, EOFError) else "took 1.5x the best: abandoned")
+                seconds[setting] = float("inf")
+        return seconds[setting]
+
+    best = min((Setting(generator, checkpointing=True) for generator in GENERATORS), key=trial)
+    best = min([best, replace(best, checkpointing=False)], key=trial)
+    batches = (2, 8, 32) if work.device == "cuda" else (8,)  # 8 sequences already keep a CPU busy
+    return min((replace(best, batch=batch) for batch in batches), key=trial)
+
+
+def show(name: str, laps: list[Lap]) -> None:
+    seconds = fmean(lap.seconds for lap in laps)
+    phases = {phase: fmean(lap.phases.get(phase, 0) for lap in laps) for phase in PHASES}
+    phases["other"] = seconds - sum(phases.values())
+    parts = "  ".join(f"{phase} {spent:.2f}" for phase, spent in phases.items())
+    tokens = fmean(lap.tokens for lap in laps)
+    figures = f"{pace(laps):7.1f} tokens/s  {peak(laps) / 1e9:5.2f} GB  {tokens:.0f} tokens in {seconds:.2f} s"
+    print(f"{name:<32}{figures} ({parts})", flush=True)
+
+
+def summarise(laps: dict[str, list[Lap]], work: Workload) -> None:
+    print()
+    for name, each in laps.items():
+        show(name, each)
+    ours, *others = laps.values()
+    for theirs in others:
+        print(f"ponder has {pace(ours) / pace(theirs):.2f}x TRL's pace in {peak(ours) / peak(theirs):.2f}x its memory")
+    rates = floor.Rates.measure(work)
+    least = fmean(floor.seconds(lap, work, rates) for lap in ours)
+    print(
+        f"At {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes / 1e9:,.0f} GB/s the floor is {least:.2f} s a step; "
+        f"ponder takes {fmean(lap.seconds for lap in ours) / least:.2f}x that"
+    )
+
+
+def pace(laps: list[Lap]) -> float:
+    return sum(lap.tokens for lap in laps) / sum(lap.seconds for lap in laps)
+
+
+def peak(laps: list[Lap]) -> int:
+    return max(lap.peak_bytes for lap in laps)
+
+
+def _apart(function, *arguments) -> None:
+    """In another process, so that the memory that it takes is given back."""
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(function, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""TRL's GRPOTrainer on the same work, with the same stopwatch."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.laps import Stopwatch
+from benchmarks.speed.workloads import Workload, random_reward
+
+GENERATORS = ("generate", "static", "continuous")
+
+
+@dataclass(frozen=True)
+class Setting:
+    generator: str = "generate"
+    checkpointing: bool = False
+    batch: int = 8  # sequences in one backward pass
+
+    @classmethod
+    def parse(cls, text: str) -> "Setting":
+        generator, checkpointing, batch = text.split(",")
+        return cls(GENERATORS[GENERATORS.index(generator)], {"on": True, "off": False}[checkpointing], int(batch))
+
+    def __str__(self) -> str:
+        return f"{self.generator},{'on' if self.checkpointing else 'off'},{self.batch}"
+
+
+def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, setting: Setting) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import PrinterCallback, TrainerCallback, logging
+    from trl import GRPOConfig, GRPOTrainer
+
+    from ponder.models.memory import tune_allocator
+
+    warnings.simplefilter("ignore", FutureWarning)
+    logging.disable_progress_bar()
+    tune_allocator(torch.device(work.device))
+    half, continuous = work.dtype == "bfloat16", setting.generator == "continuous"
+    config = GRPOConfig(
+        str(folder / "trl"),
+        # Weights that train stay in float32, as ponder's masters do, except where TRL casts them anyway.
+        model_init_kwargs={"dtype": "bfloat16" if half and (work.lora or continuous) else "float32"},
+        bf16=half,
+        use_cpu=work.device == "cpu",
+        num_generations=work.group,
+        per_device_train_batch_size=setting.batch,
+        gradient_accumulation_steps=work.prompts * work.group // setting.batch,
+        max_completion_length=work.max_tokens,
+        gradient_checkpointing=setting.checkpointing,
+        cache_implementation="static" if setting.generator == "static" else None,
+        use_transformers_continuous_batching=continuous,
+        # Room for every reply at once. Left alone, it would take most of the free memory.
+        transformers_continuous_batching_config={"num_blocks": work.prompts * work.group * (work.max_tokens // 256 + 2)}
+        | ({"max_batch_tokens": 512} if work.device == "cpu" else {"use_cuda_graph": True}),
+        loss_type="grpo",
+        beta=0.0,
+        learning_rate=1e-6,
+        max_steps=10**6,  # the referee ends the run
+        shuffle_dataset=False,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+    )
+    adapter = LoraConfig(r=work.lora, lora_alpha=2 * work.lora, target_modules="all-linear") if work.lora else None
+    rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+    trainer = GRPOTrainer(work.model, random_reward, config, Dataset.from_list(rows), peft_config=adapter)
+    if lengths := work.lengths():
+        _end_at(lengths, trainer)
+
+    class Laps(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            watch.start()
+
+        def on_step_end(self, *_, **__):
+            watch.stop()
+
+    generate = watch.timed("sampling", trainer._generate_single_turn)
+
+    def counted(prompts, *arguments, **options):
+        result = generate(prompts, *arguments, **options)
+        watch.replies += [(tuple(prompt), len(reply)) for prompt, reply in zip(prompts, result[0], strict=True)]
+        return result
+
+    trainer._generate_single_turn = counted
+    trainer.compute_loss = watch.timed("backward", trainer.compute_loss)
+    trainer.accelerator.backward = watch.timed("backward", trainer.accelerator.backward)
+    torch.optim.AdamW.step = watch.timed("update", torch.optim.AdamW.step)
+    trainer.add_callback(Laps())
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+
+
+def _end_at(lengths: list[int], trainer) -> None:
+    from transformers import LogitsProcessorList
+    from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+    ends = torch.tensor(lengths, device=trainer.model.device)
+
+    def generate(stock, **inputs):
+        def end(ids, scores):
+            scores[:, trainer.eos_token_ids[0]] += 1e4 * (ids.shape[1] + 1 - inputs["input_ids"].shape[1] >= ends)
+            return scores
+
+        return stock(**inputs, logits_processor=LogitsProcessorList([end]))
+
+    trainer.model.generate = partial(generate, trainer.model.generate)
+    add, upcoming = ContinuousBatchingManager.add_request, cycle(lengths)
+    ContinuousBatchingManager.add_request = lambda self, **request: add(
+        self, **request | {"max_new_tokens": next(upcoming)}
+    )

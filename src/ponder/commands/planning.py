@@ -1,0 +1,131 @@
+"""Fitting a job into memory: refusing one that cannot fit, and sizing the parts of one that can.
+
+Sampling and the backward pass take turns, so each may use all that the weights and the optimiser leave.
+"""
+
+import gc
+from typing import Any, get_args
+
+from torch import nn
+
+from ponder.core.errors import PonderError
+from ponder.core.run import Row
+from ponder.core.settings import DEFAULT_RANK, Job, Recompute, Training
+from ponder.models import memory, quantized, sizes
+from ponder.models.device import choose_device
+from ponder.models.policy import Policy
+from ponder.models.recompute import layers, recomputing
+from ponder.train.passes import HEAD_SHARE
+
+USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragmentation
+KV_SHARE = 0.7  # of that; the rest is for prefills and logits
+# For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
+SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
+LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probability
+MEASURED_TOKENS = 16
+
+
+def admit(settings: Job, skeleton: Any) -> None:
+    """Refuse a job from the model's shapes alone, before its weights are read."""
+    gc.collect()  # a model that an earlier job left behind
+    taken = memory.used(choose_device(settings.device))
+    allowed, needed = _allowed(settings, taken), taken + _least(settings, skeleton)
+    if needed <= allowed:
+        return
+    lora = {"lora": settings.lora or DEFAULT_RANK} if isinstance(settings, Training) else {}
+    half = {"dtype": "bfloat16"}
+    cures = {}
+    for changes in (half, lora, lora | half, lora | half | {"quantize": True}):
+        new = [name for name, value in changes.items() if getattr(settings, name) != value]
+        if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < needed:
+            cures[" ".join("--dtype bfloat16" if name == "dtype" else f"--{name}" for name in new)] = size
+    advice = [f"With {flags} it needs about {_gb(size)}." for flags, size in cures.items()]
+    raise _refusal(settings, needed, allowed, advice or ["Use a smaller model."])
+
+
+def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
+    """Values for `kv_gb` and, in training, `batch_tokens` and `recompute`, for sequences of up to `longest` tokens.
+
+    A resumed run keeps its `earlier` sizes while they fit at all, because sizes affect rounding.
+    """
+    taken, gpu = memory.used(policy.device), policy.device.type == "cuda"
+    allowed = _allowed(settings, taken)
+    trained = [weight.numel() for weight in policy.trainable().values()] if isinstance(settings, Training) else []
+    taken += sum(trained) * _state_bytes(settings)
+
+    def settle(name: str, fits: float, most: float) -> Any:
+        return earlier[name] if earlier.get(name, float("inf")) <= fits / USABLE else min(fits, most)
+
+    kv_gb = max(allowed - taken, 0) * USABLE * KV_SHARE / 1e9
+    values = {"kv_gb": max(round(settle("kv_gb", kv_gb, kv_gb if gpu else memory.total(policy.device) / 4e9), 3), 1e-3)}
+    if not isinstance(settings, Training):
+        return values
+
+    taken += 4 * (sum(trained) + max(trained))  # the gradients, and one on its way to being added
+    wanted = max(longest, settings.batch_tokens or SMALLEST_BATCH[not gpu])
+    whole = _kept(policy, "none")
+    for level in [settings.recompute] if settings.recompute else get_args(Recompute):
+        # The backward pass through a layer holds all of that layer's activations, and their gradients.
+        cost = (whole if level == "none" else _kept(policy, level)) + 2 * whole / max(len(layers(policy.model)), 1)
+        cost += policy.vocabulary * LOGIT_BYTES / HEAD_SHARE
+        if (fits := int((allowed - taken) * USABLE / cost)) >= wanted:
+            break
+    if fits < longest:
+        shorter = f"Sequences of up to {fits:,} tokens would fit, and the longest has {longest:,}"
+        advice = [f"{shorter}: lower --max-tokens, --max-prompt-tokens or --max-length."] if fits > 0 else []
+        advice += [] if settings.quantize else [f"--{'quantize' if settings.lora else 'lora'} would need less."]
+        raise _refusal(settings, taken + longest * cost / USABLE, allowed, advice)
+    return values | {"recompute": level, "batch_tokens": settle("batch_tokens", fits, LARGEST_BATCH[not gpu])}
+
+
+def _allowed(settings: Job, taken: int) -> int:
+    device = choose_device(settings.device)
+    there = min(taken + memory.free(device), memory.total(device))
+    # Ordinary memory can be swapped, so there the user may claim more than is free.
+    return min(settings.memory, there if device.type == "cuda" else memory.total(device)) if settings.memory else there
+
+
+def _state_bytes(settings: Job) -> int:
+    """For each weight that trains: two moments, a float32 master if it needs one, and the reference."""
+    half = settings.dtype == "bfloat16"
+    return 8 + 4 * half + (2 if half else 4) * bool(getattr(settings, "kl", 0))
+
+
+def _least(settings: Job, skeleton: Any) -> float:
+    """An estimate from below: the weights, what trains them, and one short sequence."""
+    width = 2 if settings.dtype == "bfloat16" else 4
+    head, config = skeleton.get_output_embeddings(), skeleton.config.get_text_config()
+    linear = [each.weight for each in skeleton.modules() if isinstance(each, nn.Linear) and each is not head]
+    count = skeleton.num_parameters()
+    size = count * width + 512 * sizes.keys_and_values(config) * width
+    if getattr(skeleton.config, "quantization_config", None):
+        size = count * quantized.BYTES_PER_WEIGHT
+    elif settings.quantize:
+        size -= sum(weight.numel() for weight in linear) * (width - quantized.BYTES_PER_WEIGHT)
+    if not isinstance(settings, Training):
+        return float(size)
+    if settings.lora:
+        count = settings.lora * sum(sum(weight.shape) for weight in linear)
+        size += count * width
+    elif settings.freeze_embeddings:
+        count -= sum(weight.numel() for weight in {head.weight, skeleton.get_input_embeddings().weight})
+    return float(size + count * (_state_bytes(settings) + 4))
+
+
+def _kept(policy: Policy, level: Recompute) -> float:
+    """The bytes that a token leaves for the backward pass, measured on the model itself."""
+    with recomputing(policy.model, level):
+        return memory.kept_by(lambda: policy.states([list(range(MEASURED_TOKENS))])) / MEASURED_TOKENS
+
+
+def _refusal(settings: Job, needed: float, allowed: int, advice: list[str]) -> PonderError:
+    limit = (
+        f"--memory allows {_gb(allowed)}"
+        if settings.memory == allowed
+        else f"{settings.device} has {_gb(allowed)} free"
+    )
+    return PonderError("\n".join([f"This job needs at least {_gb(needed)} of memory, and {limit}.", *advice]))
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,98 @@
+"""Decoding steps as CUDA graphs, so that a token costs one launch and not a thousand."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ponder.engine.pooled import PooledDecoder
+from ponder.models.attention import Layer
+from ponder.models.policy import Policy
+
+FEWEST_ROWS = 8  # reading the weights takes as long for 8 rows as for 1
+
+Replay = Callable[[], Tensor]  # does recorded work again, on what its tensors hold now
+Record = Callable[[Callable[[], Tensor]], Replay]
+
+
+class Recorder:
+    """Records graphs that share their memory, so a result must be copied before another is replayed."""
+
+    def __init__(self) -> None:
+        self.memory, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, work: Callable[[], Tensor]) -> Replay:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with (
+            torch.cuda.stream(self.stream),
+            warnings.catch_warnings(action="ignore"),
+        ):  # that the mode below is a prototype
+            work()  # compiles and loads kernels, which a recording may not
+            # A model that waits for the GPU, as some mixtures of experts do, must fail before it spoils a recording.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self.memory, self.stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class Graphs:
+    """One recorded step for each power of two of rows. They outlive the pool, which training gives back."""
+
+    def __init__(self, policy: Policy, record: Record) -> None:
+        self.policy, self.record = policy, record
+        self.pool = policy.tensor([0, 0, 0])  # see kernels.attend
+        self.steps: dict[int, tuple[Tensor, Replay]] = {}
+
+    def use(self, pool: Tensor) -> None:
+        self.pool.copy_(self.policy.tensor([pool.data_ptr(), pool.shape[2], pool.shape[4]]))
+
+    def step(self, tokens: list[int], positions: list[int]) -> Tensor:
+        rows = max(FEWEST_ROWS, 1 << (len(tokens) - 1).bit_length())
+        padding = rows - len(tokens)
+        given = self.policy.tensor([tokens + [0] * padding, positions + [-1] * padding])
+        if rows not in self.steps:
+            self.steps[rows] = given, self.record(lambda: self._run(given))
+        inputs, replay = self.steps[rows]
+        inputs.copy_(given)
+        return replay()[: len(tokens)].clone()
+
+    def _run(self, inputs: Tensor) -> Tensor:
+        tokens, positions = inputs[:, :, None]
+        return self.policy.run(tokens, position_ids=positions.clamp(min=0), plan=_Plan(self.pool, positions))[:, 0]
+
+
+class GraphedDecoder(PooledDecoder):
+    def __init__(self, policy: Policy, slots: int, length: int, graphs: Graphs) -> None:
+        super().__init__(policy, slots, length)
+        self.graphs = graphs
+
+    def start(self, prompts: list[list[int]]) -> Tensor:
+        states = super().start(prompts)
+        self.graphs.use(self.pool)
+        return states
+
+    def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
+        return self.graphs.step(tokens, positions)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    pool: Tensor
+    positions: Tensor
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from ponder.engine import kernels  # only PyTorch's CUDA builds for Linux bring Triton
+
+        return kernels.attend(layer, query, key, value, self.pool, self.positions)

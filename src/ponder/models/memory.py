@@ -1,0 +1,93 @@
+"""Measuring a device's memory, and holding a job to its share of it. All sizes are in bytes."""
+
+import ctypes
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def total(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory())
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return int(min(psutil.virtual_memory().total, float("inf" if limit == "max" else limit)))
+
+
+def used(device: torch.device) -> int:
+    """What this process holds, once it has given back all that it can."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(device)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+    return int(psutil.Process().memory_info().rss) if device.type == "cpu" else torch.mps.driver_allocated_memory()
+
+
+def free(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else int(psutil.virtual_memory().available)
+
+
+def tune_allocator(device: torch.device) -> None:
+    if device.type == "cpu" and _GLIBC:
+        # Keep freed memory in the process: fresh pages cost more than the arithmetic done on them.
+        trim_threshold, mmap_max = -1, -4
+        _GLIBC.mallopt(trim_threshold, 2**31 - 1)
+        _GLIBC.mallopt(mmap_max, 0)
+
+
+@contextmanager
+def claimed(device: torch.device, cap: int | None) -> Iterator[None]:
+    """Make a GPU the current one, and have its allocator refuse to pass `cap`. Other devices have no such switch."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        before = torch.cuda.get_per_process_memory_fraction()
+        torch.cuda.set_per_process_memory_fraction(min(cap / total(device), before) if cap else before)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before)
+
+
+def is_exhausted(error: BaseException) -> bool:
+    # Only CUDA has a class for this.
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
+def kept_by(work: Callable[[], Any]) -> int:
+    """The size of the tensors that `work` makes and that its result keeps alive, autograd's included."""
+    with _Allocations() as allocations:
+        _result = work()
+    return sum(size for storage, size in allocations.made if not storage.expired())
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.made: list[tuple[StorageWeakRef, int]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        self.made += [(storage, size) for storage, size in _storages(result).items() if storage not in given]
+        return result
+
+
+def _storages(values: Any) -> dict[StorageWeakRef, int]:
+    storages = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor))
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

@@ -1,0 +1,32 @@
+"""Keeping less for the backward pass, and making the rest again. The gradient is the same."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ponder.core.settings import Recompute
+from ponder.models.shortcuts import replaced
+
+_aten = torch.ops.aten
+COSTLY = [
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+]
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def recomputing(model: nn.Module, level: Recompute) -> AbstractContextManager[None]:
+    """`cheap` keeps the results of matrix products and attention; `layers` keeps only each layer's input."""
+    contexts = partial(create_selective_checkpoint_contexts, COSTLY) if level == "cheap" else noop_context_fn
+    wrap = partial(partial, checkpoint, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+    return replaced({} if level == "none" else {layer: wrap(layer.forward) for layer in layers(model)})

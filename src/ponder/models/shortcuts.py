@@ -1,0 +1,55 @@
+"""Faster ways to compute what a module computes. The modules and their weights stay as they are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
+def replace(forwards: Forwards) -> Forwards:
+    """Give modules these forward functions, and return those that they had."""
+    before = {module: module.forward for module in forwards}
+    for module, forward in forwards.items():
+        module.forward = forward
+    return before
+
+
+@contextmanager
+def replaced(forwards: Forwards) -> Iterator[None]:
+    before = replace(forwards)
+    try:
+        yield
+    finally:
+        replace(before)
+
+
+def fused_norms(model: nn.Module) -> Forwards:
+    """Llama's RMS norm, which most families copy, as one kernel in place of eight."""
+    norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    return {norm: partial(_norm, norm) for norm in norms if hasattr(norm, "variance_epsilon")}
+
+
+def _norm(norm: Any, x: Tensor) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def fused_adapters(model: nn.Module) -> Forwards:
+    """Plain LoRA, with its second product, its scale and its sum in one kernel."""
+    adapted: list[Any] = [module for module in model.modules() if "default" in getattr(module, "lora_A", ())]
+    return {
+        layer: partial(_adapted, layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.scaling["default"])
+        for layer in adapted
+        if isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant and layer.lora_B.default.bias is None
+    }
+
+
+def _adapted(base: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    add = torch.addmm if torch.is_grad_enabled() else Tensor.addmm_
+    return add(base(rows), functional.linear(rows, down.weight), up.weight.T, alpha=scale).view(*x.shape[:-1], -1)

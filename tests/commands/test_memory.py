@@ -1,0 +1,176 @@
+"""Planning memory, and going on when it runs out all the same."""
+
+import math
+import re
+import tomllib
+
+import pytest
+import tiny
+import torch
+from peft import AutoPeftModelForCausalLM
+from runs import REWARDS, SMALL, rows
+from safetensors.torch import load_file
+from transformers import Qwen2Config
+
+import ponder
+from ponder.core.settings import EvalSettings
+from ponder.engine.pooled import PooledDecoder
+from ponder.models import memory
+from ponder.models.load import load_policy
+from ponder.models.policy import Policy
+
+MB = 10**6
+
+
+@pytest.fixture
+def grpo(tiny_model, sums, tmp_path):
+    def run(out="run", **changes):
+        ponder.grpo(**({"model": tiny_model, "data": sums, "out": tmp_path / out, "no_eval": True} | SMALL | changes))
+        return tomllib.loads((tmp_path / out / "config.toml").read_text())
+
+    return run
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Makes the machine one that is empty, with so many bytes free."""
+    monkeypatch.setattr(memory, "used", lambda device: 0)
+    return lambda size: monkeypatch.setattr(memory, "free", lambda device: size)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("5GB", 5e9), ("5 gb", 5e9), ("5G", 5e9), ("1.5GiB", 1.5 * 2**30), ("800MB", 8e8), (10**9, 1e9)]
+)
+def test_sizes_as_people_type_them(text, size):
+    assert EvalSettings(model="m", data="d", out="o", memory=text).memory == size
+
+
+@pytest.mark.parametrize("text", ["5", 5, "lots", "-5GB", "", "1,5GB"])
+def test_a_size_without_a_unit_is_refused(text):
+    with pytest.raises(ponder.PonderError, match=r"--memory cannot be .*as 5GB"):
+        EvalSettings(model="m", data="d", out="o", memory=text)
+
+
+def test_with_less_memory_batches_shrink_and_only_then_is_more_recomputed(grpo, free, tmp_path):
+    deep, plans = tiny.save(tmp_path / "deep", num_hidden_layers=12), []
+    for size in (1000, 30, 15, 9):
+        free(size * MB)
+        plans.append(grpo(f"run{size}", model=deep, steps=1))
+    assert [plan["recompute"] for plan in plans] == ["none", "none", "cheap", "layers"]
+    assert plans[0]["batch_tokens"] > plans[1]["batch_tokens"] >= 512
+    assert plans[-1]["kv_gb"] < 0.009
+
+
+def test_a_resumed_run_keeps_its_sizes_while_they_fit(grpo, free):
+    free(8 * MB)
+    first = grpo(steps=1)
+    for steps, size in enumerate([7.5 * MB, 100 * MB], 2):
+        free(size)
+        assert grpo(steps=steps) | {"steps": 1} == first
+    free(3 * MB)
+    assert grpo(steps=4)["batch_tokens"] < first["batch_tokens"]
+
+
+def test_a_model_too_large_is_refused_from_its_config_with_what_would_fit(grpo, free, tmp_path):
+    free(100_000 * MB)
+    shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
+    Qwen2Config(**shape, num_key_value_heads=2, tie_word_embeddings=True).save_pretrained(tmp_path / "no-weights")
+    with pytest.raises(ponder.PonderError, match=r"--memory allows 5\.0 GB") as refusal:
+        grpo(model=tmp_path / "no-weights", memory="5GB", dtype="bfloat16")
+    # 1.544B weights: 18 bytes each to train, 2 to hold, 0.52 for the 1.31B in linear layers; 18.5M in the adapter.
+    assert re.findall(r"(least|With [-\w ]+) (?:it needs about )?([\d.]+) GB", str(refusal.value)) == [
+        ("least", "27.8"),
+        ("With --lora it needs about", "3.4"),
+        ("With --lora --quantize it needs about", "1.5"),
+    ]
+
+
+def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):
+    free(4 * MB)
+    with pytest.raises(ponder.PonderError, match="lower --max-tokens") as refusal:
+        grpo(max_tokens=1000)
+    fits = int(re.search(r"up to (\d+) tokens would fit", str(refusal.value))[1])
+    assert grpo(max_tokens=fits - 10, steps=1)["recompute"] == "layers"
+
+
+def test_a_containers_limit_counts(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
+    whole = memory.total(torch.device("cpu"))
+    for text, size in [("max\n", whole), ("1000000\n", MB)]:
+        memory.CONTAINER_LIMIT.write_text(text)
+        assert memory.total(torch.device("cpu")) == size
+
+
+def test_only_what_stays_alive_is_counted():
+    weight = torch.ones(100, 100, requires_grad=True)
+    assert memory.kept_by(lambda: ((weight.T + 1) + 1).exp().sum()) == 4 * 100 * 100 + 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_running_out_halfway_through_a_backward_pass_gives_the_same_gradient(
+    grpo, dtype, monkeypatch, tmp_path, caplog
+):
+    grpo("calm", steps=1, dtype=dtype, prompts_per_step=6)
+    states = Policy.states
+
+    def run_out(_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def scarce(self, sequences):
+        result = states(self, sequences)
+        if result[0].requires_grad and len(result[0]) > 30:
+            result[0].register_hook(run_out)  # by then the head has added its gradient
+        return result
+
+    monkeypatch.setattr(Policy, "states", scarce)
+    grpo(steps=1, dtype=dtype, prompts_per_step=6)
+    assert "the pass starts again with --batch-tokens 32" in caplog.text
+    calm, tight = (load_file(tmp_path / out / "checkpoints/step-1.safetensors") for out in ("calm", "run"))
+    for name in (name for name in calm if name.startswith("exp_avg/")):
+        assert (calm[name] - tight[name]).norm() <= (1e-4 if dtype == "float32" else 0.05) * calm[name].norm()
+
+
+def test_running_out_while_sampling_gives_the_same_samples(grpo, monkeypatch, tmp_path, caplog):
+    grpo("calm", steps=2)
+    step = PooledDecoder._step
+
+    def scarce(self, tokens, positions):
+        if len(tokens) > 4:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return step(self, tokens, positions)
+
+    monkeypatch.setattr(PooledDecoder, "_step", scarce)
+    grpo(steps=2)
+    assert re.findall(r"again with (\d+) traces", caplog.text) == ["6", "3"]
+    assert rows(tmp_path / "run", "samples") == rows(tmp_path / "calm", "samples")
+
+
+def test_with_no_smaller_batch_left_the_message_says_what_to_change(grpo, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("ponder.train.passes.Passes._batch", run_out)
+    with pytest.raises(ponder.PonderError, match=r"even for one sequence.*--lora"):
+        grpo()
+
+
+def test_quantize_needs_an_adapter(grpo):
+    with pytest.raises(ponder.PonderError, match="Add --lora"):
+        grpo(quantize=True)
+
+
+def test_an_adapter_learns_on_a_4_bit_base_and_loads_on_either(grpo, tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
+    base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.1)
+    grpo(model=base, quantize=True, lora=8, reward=f"{REWARDS}:low_tokens", steps=25, group_size=16, lr=2e-2)
+    metrics = rows(tmp_path / "run", "metrics")
+    assert metrics[0]["reward"] < 0.6 < 0.75 < math.fsum(row["reward"] for row in metrics[-3:]) / 3
+    assert max(row["sampler_gap"] or 0 for row in metrics) < 1e-3
+    assert "slower" not in caplog.text
+
+    small, whole = (load_policy(str(tmp_path / "run"), torch.device("cpu"), quantize=each) for each in (True, False))
+    assert small.core.model.layers[0].mlp.up_proj.weight.nbytes == 64 * 64 // 2
+    ids = torch.tensor([whole.sample.sequences[0]])
+    expected = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model")(ids).logits[0]
+    torch.testing.assert_close(whole.sample.logits[0], expected, atol=1e-4, rtol=0)
+    assert 0 < (small.sample.logits[0] - expected).norm() < 0.3 * expected.norm()

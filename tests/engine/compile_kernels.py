@@ -1,0 +1,36 @@
+"""Compiles the kernels for a GPU that need not be there, and prints what each launch would take, as JSON."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ponder.engine import kernels
+from ponder.models.attention import Layer
+
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
+
+
+class Compiler:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *arguments, **constants):
+        types = [TYPES[getattr(argument, "dtype", type(argument))] for argument in arguments]
+        signature = dict(zip(self.kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind[0] == "*"}
+        source = ASTSource(self.kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32))
+        print(json.dumps({"shared": compiled.metadata.shared, "ptx": compiled.asm["ptx"]}))
+
+
+capability, dtype, width, softcap = sys.argv[1:]
+kernels._split, kernels._merge = Compiler(kernels._split), Compiler(kernels._merge)
+query, key = (torch.zeros(8, heads, 1, int(width), dtype=getattr(torch, dtype)) for heads in (12, 2))
+kernels.attend(Layer(0, None, None, float(softcap) or None), query, key, key, *torch.zeros(2, 8, dtype=torch.int64))

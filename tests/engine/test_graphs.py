@@ -1,0 +1,140 @@
+"""The GPU's decoder. Without a GPU its kernels run in Triton's interpreter, and a tape stands in for a CUDA graph."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from parity import assert_samples_as_stock
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ponder.engine import Engine, decoders
+from ponder.engine.pooled import PooledDecoder
+from ponder.models import adapters
+from ponder.models.attention import Layer
+from ponder.models.chat import ChatFormat
+from ponder.models.policy import Policy
+
+kernels = pytest.importorskip("ponder.engine.kernels", exc_type=ImportError, reason="needs Triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="the real thing is tested here")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE == "cuda"), ids=str)
+@pytest.mark.parametrize(
+    ("group", "width", "window", "softcap", "programs"),
+    [(3, 16, None, None, 512), (1, 24, 70, None, 20), (17, 8, None, 1.5, 1)],
+)
+def test_the_kernel_is_the_formula(dtype, group, width, window, softcap, programs, monkeypatch):
+    monkeypatch.setattr(kernels, "PROGRAMS", programs)
+    torch.manual_seed(0)
+    positions = [0, 64, 199, -1, 131]
+    pool = torch.randn(2, 2, 5, 2, 200, width).to(DEVICE, dtype)
+    for row, position in enumerate(positions):
+        pool[:, :, row, :, max(position, 0) :] = torch.nan
+    query, key, value = (torch.randn(5, heads, 1, width).to(DEVICE, dtype) for heads in (2 * group, 2, 2))
+    expected = pool.clone()
+    where = (torch.tensor(values, device=DEVICE) for values in ([pool.data_ptr(), 5, 200], positions))
+    got = kernels.attend(Layer(1, 0.3, window, softcap), query, key, value, *where)
+
+    for row, position in enumerate(positions):
+        if position >= 0:
+            expected[1, :, row, :, position] = torch.stack([key, value])[:, row, :, 0]
+            seen = expected[1, :, row, :, : position + 1][:, :, -(window or 200) :]
+            keys, values = seen.double().repeat_interleave(group, 1)
+            scores = 0.3 * query[row].double() @ keys.mT
+            want = (softcap * torch.tanh(scores / softcap) if softcap else scores).softmax(-1) @ values
+            torch.testing.assert_close(got[row].double(), want, atol=20 * torch.finfo(dtype).eps, rtol=0)
+    torch.testing.assert_close(pool, expected, atol=0, rtol=0, equal_nan=True)
+    assert got.isfinite().all()
+
+
+@pytest.mark.parametrize("target", ["90 bfloat16 128 0", "86 float32 256 50"])
+def test_the_kernels_compile_with_wide_loads_and_fit_shared_memory(target, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *target.split()]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    split, merge = map(json.loads, result.stdout.splitlines())
+    assert max(split["shared"], merge["shared"]) <= 99 * 1024  # what consumer cards have
+    assert "cp.async.cg.shared.global" in split["ptx"]  # 16 bytes at a time
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it runs no Python again, works on the tensors that it saw, and cannot read one."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch, self.calls, self.made = monkeypatch, [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) - self.spared(func):
+            raise RuntimeError("called a synchronizing operation")
+        return self.note(func, *args, **(kwargs or {}))
+
+    @staticmethod
+    def spared(func):
+        return set(func.tags) if func is torch.ops.aten.index.Tensor else set()
+
+    def note(self, func, *args, **kwargs):
+        with _disable_current_modes():
+            self.calls.append((func, args, kwargs, func(*args, **kwargs)))
+        return self.calls[-1][-1]
+
+    def record(self, work):
+        self.made, self.calls, attend = self.made + 1, [], kernels.attend
+        with self, self.monkeypatch.context() as patch:
+            patch.setattr(kernels, "attend", lambda *args: self.note(attend, *args))
+            result, calls = work(), self.calls
+
+        def replay():
+            for func, args, kwargs, out in calls:
+                for old, new in zip(tree_leaves(out), tree_leaves(func(*args, **kwargs)), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+            return result
+
+        return replay
+
+
+@interpreted
+@pytest.mark.parametrize(("name", "recordings"), [("qwen2", 2), ("soft-capped", 1)])
+def test_replayed_steps_follow_a_new_pool_and_new_weights(name, recordings, monkeypatch):
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)
+    small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    engine, tape = Engine(tiny.policy(name, eos=range(6, 46), **small)), Tape(monkeypatch)
+    engine.decoder_kind = decoders.graphed(engine.policy, tape.record)
+    monkeypatch.setattr(engine, "_packed", lambda spare: {})
+    stock = tiny.model(name, seed=1, **small)
+    engine.policy.model.load_state_dict(stock.state_dict())
+    assert_samples_as_stock(engine, stock)
+    assert engine.decoder_kind is not PooledDecoder
+    assert tape.made == recordings  # for up to 8 rows at start-up, and for 16 if the traces part that far
+
+
+@interpreted
+def test_a_model_that_cannot_be_recorded_falls_back_and_says_why(monkeypatch, caplog):
+    policy = tiny.policy()
+    policy.backbone.norm.register_forward_hook(lambda module, inputs, output: output * bool(output.any()))
+    assert decoders.graphed(policy, Tape(monkeypatch).record) is PooledDecoder
+    assert (
+        "without CUDA graphs, which is slower: graphed inference fails with RuntimeError (called a sync" in caplog.text
+    )
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("name", [*tiny.FAST, "adapted"])
+def test_sampling_on_a_gpu(name):
+    def model():
+        return tiny.adapted(adapters.add(tiny.model(), 4, 0)) if name == "adapted" else tiny.model(name)
+
+    engine = Engine(Policy(model().cuda(), ChatFormat(tiny.tokenizer(), eos=range(6, 26))))
+    assert engine.policy.fallback is None
+    assert engine.decoder_kind is not PooledDecoder or "experts" in name
+    for _ in range(2):
+        assert_samples_as_stock(engine, model(), tolerance=2e-3)

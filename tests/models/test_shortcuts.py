@@ -1,0 +1,90 @@
+"""Each faster forward function against the module's own."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+from parity import assert_samples_as_stock, assert_trains_as_stock
+from torch import nn
+
+from ponder.engine import Engine
+from ponder.models import adapters, linear, shortcuts
+from ponder.models.chat import ChatFormat
+from ponder.models.policy import Policy
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_fused_norms(name, caplog):
+    def model():
+        made = tiny.model(name)
+        for weight in made.parameters():
+            weight.data += torch.randn_like(weight) * 0.3 * (weight.ndim == 1)
+        return made
+
+    policy = Policy(model(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    forwards = shortcuts.fused_norms(policy.core)
+    policy.speed_up("norms", forwards)
+    assert len(forwards) >= 5
+    assert not caplog.text
+    assert_trains_as_stock(policy, model())
+
+
+def test_a_shortcut_that_is_wrong_is_undone_with_a_reason(caplog):
+    policy = tiny.policy()
+    policy.speed_up("norms", dict.fromkeys(shortcuts.fused_norms(policy.core), torch.tanh))
+    assert "The norms run unfused, which is slower: fused logits differ" in caplog.text
+    assert_trains_as_stock(policy, tiny.model())
+
+
+def test_fused_adapters_are_pefts(caplog):
+    ours, theirs = (tiny.adapted(adapters.add(tiny.model("qwen2"), 4, 0)) for _ in range(2))
+    policy = Policy(ours, ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    assert sum("forward" in vars(module) for module in ours.modules()) == 14
+    assert_samples_as_stock(Engine(policy), theirs)
+    assert_trains_as_stock(policy, theirs)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("way", [linear.tuned, pytest.param(linear.packed, marks=needs_onednn)])
+@pytest.mark.parametrize("outputs", [50, 60])
+def test_linear_layers_are_the_product_in_float64(way, dtype, native, outputs, monkeypatch):
+    if native and not linear.has_bfloat16(torch.device("cpu")):
+        pytest.skip("needs a CPU with bfloat16")
+    monkeypatch.setattr(linear, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr(linear, "PIECE", 200)
+    monkeypatch.setattr(linear, "WIDE", 60)
+    torch.manual_seed(0)
+    layer = nn.Linear(24, outputs).to(dtype)
+    exact, close = copy.deepcopy(layer).double(), {"atol": 8 * torch.finfo(dtype).eps, "rtol": torch.finfo(dtype).eps}
+    with shortcuts.replaced(way(layer)):
+        for shape in [(1, 24), (5, 1, 24), (1, 130, 24)]:
+            x = torch.randn(shape).to(dtype)
+            with torch.no_grad():
+                torch.testing.assert_close(layer(x).double(), exact(x.double()), **close)
+        if way is linear.tuned:
+            upstream, wide = torch.randn(1, 130, outputs).to(dtype), x.double().requires_grad_()
+            for _ in range(2):
+                layer(x.requires_grad_()).backward(upstream)
+                exact(wide).backward(upstream.double())
+            for ours, theirs in zip([x, *layer.parameters()], [wide, *exact.parameters()], strict=True):
+                assert (ours.grad - theirs.grad).norm() <= 3 * torch.finfo(dtype).eps * theirs.grad.norm()
+
+
+@needs_onednn
+def test_weights_are_packed_anew_for_each_rollout_and_only_if_there_is_room(monkeypatch):
+    products, product = [], linear._packed
+    monkeypatch.setattr(linear, "_packed", lambda *args: products.append(1) or product(*args))
+    policy, stock = tiny.policy(eos=range(6, 26)), tiny.model(seed=1)
+    assert_samples_as_stock(Engine(policy, 100_000), tiny.model())
+    assert not products
+    engine = Engine(policy)
+    assert_samples_as_stock(engine, tiny.model())
+    policy.model.load_state_dict(stock.state_dict())
+    products.clear()
+    assert_samples_as_stock(engine, stock)
+    assert products

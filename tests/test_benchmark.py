@@ -1,0 +1,36 @@
+"""The speed benchmark counts the right things. Nothing here looks at a clock."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed import floor
+from benchmarks.speed.laps import Lap
+from benchmarks.speed.workloads import WORKLOADS, Workload
+
+
+def test_both_trainers_are_given_the_same_lengths(tiny_model, sums):
+    flags = f"--device cpu --dtype float32 --prompts 1 --max-tokens 16 --steps 1 --trl generate,off,8 --data {sums}"
+    command = [sys.executable, "-m", "benchmarks.speed", "gpu-long", "--model", tiny_model, *flags.split()]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    planned = sum(replace(WORKLOADS["gpu-long"], prompts=1, max_tokens=16).lengths())
+    counts = re.findall(r"step 1 .* (\d+) tokens in", result.stdout)
+    assert [int(count) for count in counts] == [pytest.approx(planned, rel=0.2)] * 2  # a reply may end by itself
+    assert "TRL's pace" in result.stdout
+
+
+def test_the_floor_counts_the_operations_that_torch_counts(tiny_model):
+    work, lap = Workload(tiny_model, "cpu", 1, 8, dtype="float32"), Lap(0, {}, 0, [((9,), 8)])
+    with FlopCounterMode(display=False) as counter:
+        tiny.model()(torch.arange(8)[None]).logits.sum().backward()
+    ours = floor.seconds(lap, work, floor.Rates(flops=1, bytes=float("inf")))
+    # Sampling adds a forward pass. The floor skips masked scores, and counts the prompt's last token twice.
+    assert ours == pytest.approx(counter.get_total_flops() * 4 / 3, rel=0.05)
