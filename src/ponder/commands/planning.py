@@ -64,10 +64,10 @@ def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
     taken += 4 * (sum(trained) + max(trained))  # the gradients, and one on its way to being added
     wanted = max(longest, settings.batch_tokens or SMALLEST_BATCH[not gpu])
     whole = _kept(policy, "none")
+    # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
+    passing = max(policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, 2 * whole / max(len(layers(policy.model)), 1))
     for level in [settings.recompute] if settings.recompute else get_args(Recompute):
-        # The backward pass through a layer holds all of that layer's activations, and their gradients.
-        cost = (whole if level == "none" else _kept(policy, level)) + 2 * whole / max(len(layers(policy.model)), 1)
-        cost += policy.vocabulary * LOGIT_BYTES / HEAD_SHARE
+        cost = (whole if level == "none" else _kept(policy, level)) + passing
         if (fits := int((allowed - taken) * USABLE / cost)) >= wanted:
             break
     if fits < longest:
