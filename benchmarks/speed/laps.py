@@ -44,6 +44,7 @@ class Stopwatch:
         return run
 
     def start(self) -> None:
+        torch.cuda.empty_cache()  # the other trainer needs the room
         self.pipe.send("ready")
         self.pipe.recv()
         self.phases, self.replies, self.began = Counter(), [], self._now()

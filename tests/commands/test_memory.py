@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
-from runs import REWARDS, SMALL, rows
+from runs import REWARDS, SMALL, outcome, rows
 from safetensors.torch import load_file
 from transformers import Qwen2Config
 
@@ -69,6 +69,38 @@ def test_a_resumed_run_keeps_its_sizes_while_they_fit(grpo, free):
         assert grpo(steps=steps) | {"steps": 1} == first
     free(3 * MB)
     assert grpo(steps=4)["batch_tokens"] < first["batch_tokens"]
+
+
+def test_a_run_resumed_with_more_memory_ends_with_the_same_weights(grpo, free, tmp_path):
+    deep = tiny.save(tmp_path / "deep", num_hidden_layers=12)
+    free(15 * MB)
+    grpo("alone", model=deep, steps=2)
+    first = grpo(model=deep, steps=1)
+    free(22 * MB)
+    assert grpo("fresh", model=deep, steps=1)["recompute"] != first["recompute"]
+    assert grpo(model=deep, steps=2) | {"steps": 1} == first
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "alone")
+
+
+def test_sizes_given_by_hand_win_with_a_warning(grpo, free, caplog):
+    free(10 * MB)
+    config = grpo(steps=1, kv_gb=50, batch_tokens=100_000)
+    assert (config["kv_gb"], config["batch_tokens"]) == (50, 100_000)
+    assert caplog.text.count("may take more memory than there is") == 2
+    with pytest.raises(ponder.PonderError, match="--recompute layers would need less"):
+        grpo("long", max_tokens=1000, recompute="none")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_on_experts_trains_in_little_memory_and_merges(grpo, free, dtype, tmp_path):
+    # peft keeps a copy of the experts for the backward pass, which costs the same for any number of tokens.
+    base = tiny.save(tmp_path / "base", "experts", num_experts=64)
+    free(20 * MB)
+    config = grpo("first", model=base, lora=4, steps=1, dtype=dtype, recompute="cheap")
+    assert (config["recompute"], config["batch_tokens"]) == ("layers", 1024)
+    free(100 * MB)
+    grpo(model=tmp_path / "first", steps=1, dtype=dtype)
+    assert (tmp_path / "run/model/model.safetensors").exists()
 
 
 def test_a_model_too_large_is_refused_from_its_config_with_what_would_fit(grpo, free, tmp_path):

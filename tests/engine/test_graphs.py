@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,17 @@ from ponder.models.policy import Policy
 kernels = pytest.importorskip("ponder.engine.kernels", exc_type=ImportError, reason="needs Triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="the real thing is tested here")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreter():
+    query, padding = torch.zeros(1, 1, 1, 16, device=DEVICE), torch.tensor([-1], device=DEVICE)
+    try:
+        kernels.attend(Layer(0, None, None, None), query, query, query, padding.new_zeros(3), padding)
+    except Exception as error:
+        if "only 0-dimensional arrays" not in str(error):
+            raise
+        pytest.skip("this Triton's interpreter needs NumPy before 2.4")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE == "cuda"), ids=str)
@@ -125,6 +137,15 @@ def test_a_model_that_cannot_be_recorded_falls_back_and_says_why(monkeypatch, ca
     assert (
         "without CUDA graphs, which is slower: graphed inference fails with RuntimeError (called a sync" in caplog.text
     )
+
+
+@interpreted
+def test_a_kernel_that_is_wrong_only_far_into_a_sequence_is_caught(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)
+    attend, policy = kernels.attend, tiny.policy(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    monkeypatch.setattr(kernels, "attend", lambda layer, *rest: attend(replace(layer, window=64), *rest))
+    assert decoders.graphed(policy, lambda work: work) is PooledDecoder
+    assert "graphed logits differ" in caplog.text
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -79,12 +79,12 @@ def test_linear_layers_are_the_product_in_float64(way, dtype, native, outputs, m
 def test_weights_are_packed_anew_for_each_rollout_and_only_if_there_is_room(monkeypatch):
     products, product = [], linear._packed
     monkeypatch.setattr(linear, "_packed", lambda *args: products.append(1) or product(*args))
-    policy, stock = tiny.policy(eos=range(6, 26)), tiny.model(seed=1)
+    policy = tiny.policy(eos=range(6, 26))
     assert_samples_as_stock(Engine(policy, 100_000), tiny.model())
     assert not products
     engine = Engine(policy)
-    assert_samples_as_stock(engine, tiny.model())
-    policy.model.load_state_dict(stock.state_dict())
-    products.clear()
-    assert_samples_as_stock(engine, stock)
-    assert products
+    for stock in (tiny.model(seed=1), tiny.model(seed=2)):  # as after a resume, and then after an update
+        policy.model.load_state_dict(stock.state_dict())
+        products.clear()
+        assert_samples_as_stock(engine, stock)
+        assert len(products) > 200

@@ -4,25 +4,24 @@ Sampling and the backward pass take turns, so each may use all that the weights 
 """
 
 import gc
+import math
 from typing import Any, get_args
 
 from torch import nn
 
 from ponder.core.errors import PonderError
+from ponder.core.events import log
 from ponder.core.run import Row
-from ponder.core.settings import DEFAULT_RANK, Job, Recompute, Training
+from ponder.core.settings import DEFAULT_RANK, Job, Recompute, Training, flag
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
 from ponder.models.policy import Policy
-from ponder.models.recompute import layers, recomputing
-from ponder.train.passes import HEAD_SHARE
+from ponder.train.costs import Costs, can_recompute_cheaply
 
 USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragmentation
 KV_SHARE = 0.7  # of that; the rest is for prefills and logits
 # For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
-LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probability
-MEASURED_TOKENS = 16
 
 
 def admit(settings: Job, skeleton: Any) -> None:
@@ -37,10 +36,10 @@ def admit(settings: Job, skeleton: Any) -> None:
     cures = {}
     for changes in (half, lora, lora | half, lora | half | {"quantize": True}):
         new = [name for name, value in changes.items() if getattr(settings, name) != value]
-        if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < needed:
+        if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < max(allowed, 0.9 * needed):
             cures[" ".join("--dtype bfloat16" if name == "dtype" else f"--{name}" for name in new)] = size
     advice = [f"With {flags} it needs about {_gb(size)}." for flags, size in cures.items()]
-    raise _refusal(settings, needed, allowed, advice or ["Use a smaller model."])
+    raise _refusal(settings, needed, allowed, advice or ["Allow it more, or use a smaller model."])
 
 
 def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
@@ -54,27 +53,34 @@ def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
     taken += sum(trained) * _state_bytes(settings)
 
     def settle(name: str, fits: float, most: float) -> Any:
-        return earlier[name] if earlier.get(name, float("inf")) <= fits / USABLE else min(fits, most)
+        if (given := getattr(settings, name)) and given > fits / USABLE:
+            log.warning("%s %g may take more memory than there is: about %g fits.", flag(name), given, fits)
+        return given or (earlier[name] if earlier.get(name, math.inf) <= fits / USABLE else min(fits, most))
 
-    kv_gb = max(allowed - taken, 0) * USABLE * KV_SHARE / 1e9
-    values = {"kv_gb": max(round(settle("kv_gb", kv_gb, kv_gb if gpu else memory.total(policy.device) / 4e9), 3), 1e-3)}
+    kv_gb = float(f"{max(allowed - taken, 1) * USABLE * KV_SHARE / 1e9:.3g}")
+    values = {"kv_gb": settle("kv_gb", kv_gb, kv_gb if gpu else round(memory.total(policy.device) / 4e9, 3))}
     if not isinstance(settings, Training):
         return values
 
     taken += 4 * (sum(trained) + max(trained))  # the gradients, and one on its way to being added
-    wanted = max(longest, settings.batch_tokens or SMALLEST_BATCH[not gpu])
-    whole = _kept(policy, "none")
-    # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
-    passing = max(policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, 2 * whole / max(len(layers(policy.model)), 1))
-    for level in [settings.recompute] if settings.recompute else get_args(Recompute):
-        cost = (whole if level == "none" else _kept(policy, level)) + passing
-        if (fits := int((allowed - taken) * USABLE / cost)) >= wanted:
-            break
+    costs = Costs(policy)
+    choices = [(level, settings.batch_tokens or SMALLEST_BATCH[not gpu]) for level in get_args(Recompute)]
+    if settings.recompute:
+        choices = [(settings.recompute, 0), *([("layers", 0)] if settings.recompute == "cheap" else [])]
+    elif "recompute" in earlier:
+        choices.insert(0, (earlier["recompute"], settings.batch_tokens or earlier["batch_tokens"] * USABLE))
+    for level, wanted in choices:
+        if level != "cheap" or can_recompute_cheaply(policy):
+            fixed, each = costs.at(level)
+            if (fits := int(((allowed - taken) * USABLE - fixed) / each)) >= max(wanted, longest):
+                break
     if fits < longest:
         shorter = f"Sequences of up to {fits:,} tokens would fit, and the longest has {longest:,}"
         advice = [f"{shorter}: lower --max-tokens, --max-prompt-tokens or --max-length."] if fits > 0 else []
-        advice += [] if settings.quantize else [f"--{'quantize' if settings.lora else 'lora'} would need less."]
-        raise _refusal(settings, taken + longest * cost / USABLE, allowed, advice)
+        smaller = {"--recompute layers": level != "layers", "--lora": not settings.lora}
+        smaller["--quantize"] = bool(settings.lora) and not settings.quantize
+        advice += [f"{option} would need less." for option, helps in smaller.items() if helps]
+        raise _refusal(settings, taken + (fixed + longest * each) / USABLE, allowed, advice)
     return values | {"recompute": level, "batch_tokens": settle("batch_tokens", fits, LARGEST_BATCH[not gpu])}
 
 
@@ -110,12 +116,6 @@ def _least(settings: Job, skeleton: Any) -> float:
     elif settings.freeze_embeddings:
         count -= sum(weight.numel() for weight in {head.weight, skeleton.get_input_embeddings().weight})
     return float(size + count * (_state_bytes(settings) + 4))
-
-
-def _kept(policy: Policy, level: Recompute) -> float:
-    """The bytes that a token leaves for the backward pass, measured on the model itself."""
-    with recomputing(policy.model, level):
-        return memory.kept_by(lambda: policy.states([list(range(MEASURED_TOKENS))])) / MEASURED_TOKENS
 
 
 def _refusal(settings: Job, needed: float, allowed: int, advice: list[str]) -> PonderError:

@@ -55,7 +55,7 @@ def load(settings: Job) -> Policy:
 
 def start_engine(settings: J, policy: Policy, folder: RunFolder, longest: int = 0) -> tuple[J, Engine]:
     """The settings with their memory planned, and an engine to match. `longest` is that of a sequence to train on."""
-    settings = fill(settings, **planning.plan(settings, policy, longest, folder.config()))
+    settings = settings.model_copy(update=planning.plan(settings, policy, longest, folder.config()))
     return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9))
 
 

@@ -15,6 +15,8 @@ from ponder.models import linear
 from ponder.models.policy import Policy
 from ponder.models.shortcuts import replaced
 
+LONG = 1100  # tokens, which give each part of the attention kernel more than one block
+
 
 class Decoder(Protocol):
     """A batch of rows, each with a history of tokens. Both ways of feeding it return states for the head."""
@@ -49,7 +51,9 @@ def choose_decoder(policy: Policy) -> DecoderKind:
 
 def graphed(policy: Policy, record: Record) -> DecoderKind:
     kind = partial(GraphedDecoder, graphs=Graphs(policy, record))
-    if reason := policy.sample.fault("graphed", partial(_decode, policy, kind)):
+    run, plain = (partial(_decode, policy, each) for each in (kind, PooledDecoder))
+    length = min(policy.context or LONG, LONG)
+    if reason := policy.sample.fault("graphed", run) or policy.sample.fault_at_length("graphed", run, plain, length):
         log.warning("Sampling runs without CUDA graphs, which is slower: %s.", reason)
         return PooledDecoder
     return kind
@@ -60,7 +64,8 @@ def packs_exactly(policy: Policy, kind: DecoderKind) -> bool:
         with replaced(linear.packed(policy.core)):
             return _decode(policy, kind, sequences)
 
-    if reason := policy.sample.fault("oneDNN", decode):
+    # The weights may have been trained since the stock logits were taken.
+    if reason := policy.sample.fault_at_length("oneDNN", decode, partial(_decode, policy, kind), 8):
         log.warning("Sampling runs without packed weights, which is slower: %s.", reason)
     return not reason
 

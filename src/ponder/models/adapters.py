@@ -71,7 +71,8 @@ def merge(model: Any) -> Any:
 
     layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
-        if (weight := layer.get_base_layer().weight).dtype == torch.bfloat16:
+        weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight  # experts, or not
+        if weight.dtype == torch.bfloat16:
             narrow, weight.data = weight.data, weight.data.float()
             layer.merge()
             round_into(narrow, weight.data)

@@ -1,13 +1,15 @@
 """Finding out at load whether a fast path runs a model exactly."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
+
+Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
 
 def obstacle(config: Any) -> str | None:
@@ -32,7 +34,7 @@ class Sample:
     @torch.no_grad()
     def __init__(self, model: Any) -> None:
         rng = random.Random(0)
-        vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
+        vocabulary = self.vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
         a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
         self.sequences = [a + b, a + c, d]
         inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
@@ -44,12 +46,19 @@ class Sample:
         if _difference(self.logits[0][: len(a)], self.logits[1][: len(a)]) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
+    def fault(self, path: str, run: Run) -> str | None:
+        """Why `run` is not the stock model, if it is not."""
+        return self._fault(path, lambda: zip(run(self.sequences), self.logits, strict=True))
+
+    def fault_at_length(self, path: str, run: Run, checked: Run, length: int) -> str | None:
+        """The same on one sequence of any length, against a path that has been checked."""
+        long = [random.Random(0).choices(range(self.vocabulary // 2, self.vocabulary), k=length)]
+        return self._fault(path, lambda: zip(run(long), checked(long), strict=True))
+
     @torch.no_grad()
-    def fault(self, path: str, run: Callable[[list[list[int]]], list[Tensor]]) -> str | None:
-        """Why `run` is not the stock model, if it is not. It returns the logits of each sequence's last tokens."""
+    def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> str | None:
         try:
-            pairs = [(got, want[-len(got) :]) for got, want in zip(run(self.sequences), self.logits, strict=True)]
-            error = max(_difference(got, want) for got, want in pairs)
+            errors = [_difference(got, want[-len(got) :]) for got, want in pairs()]
         except NotImplementedError as failure:
             return str(failure)
         except torch.OutOfMemoryError:
@@ -57,7 +66,8 @@ class Sample:
         except Exception as failure:  # an architecture that we have never seen may fail in any way
             cause = str(failure).strip().partition("\n")[0][:100].rstrip(".")
             return f"{path} inference fails with {type(failure).__name__} ({cause})"
-        return None if error <= self.tolerance else f"{path} logits differ from stock by {error:.2g}"
+        wrong = [error for error in errors if not error <= self.tolerance]
+        return f"{path} logits differ from stock by {max(wrong):.2g}" if wrong else None
 
 
 def _difference(got: Tensor, want: Tensor) -> float:

@@ -1,0 +1,52 @@
+"""The memory that a backward pass takes, measured on the model itself."""
+
+from functools import partial
+
+import torch
+
+from ponder.core.settings import Recompute
+from ponder.models import memory
+from ponder.models.policy import Policy
+from ponder.models.recompute import layers, recomputing
+from ponder.train.passes import HEAD_SHARE
+
+LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probability
+
+
+class Costs:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.whole = self._kept("none")
+
+    def at(self, level: Recompute) -> tuple[float, float]:
+        """Bytes for a batch of any size, and bytes for each of its tokens."""
+        fixed, each = self.whole if level == "none" else self._kept(level)
+        # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
+        share = 2 / max(len(layers(self.policy.model)), 1)
+        passing = max(self.policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, share * self.whole[1])
+        return fixed + share * self.whole[0], each + passing
+
+    def _kept(self, level: Recompute) -> tuple[float, float]:
+        # Recurrent layers pad to whole chunks, of up to 256 tokens.
+        length = min(256, (self.policy.context or 512) // 2) if self.policy.fallback else 8
+        with recomputing(self.policy.model, level):
+            once, twice = (memory.kept_by(partial(_states, self.policy, count * length)) for count in (1, 2))
+        return max(2 * once - twice, 0), max(twice - once, 0) / length
+
+
+def can_recompute_cheaply(policy: Policy) -> bool:
+    """Not if the model changes a product in place, as peft does for a mixture of experts."""
+    try:
+        with recomputing(policy.model, "cheap"):
+            _states(policy, 4).sum().backward()
+    except RuntimeError as error:
+        if memory.is_exhausted(error):
+            raise
+        return False
+    finally:
+        policy.model.zero_grad()
+    return True
+
+
+def _states(policy: Policy, length: int) -> torch.Tensor:
+    return policy.states([[place % 100 for place in range(length)]])[0]
