@@ -8,21 +8,25 @@ import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock, tokens
 
 from ponder.core.records import Sampling
-from ponder.engine import Engine, Request
+from ponder.engine import Engine, Request, lookups
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
 from ponder.models.chat import ChatFormat
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
 
+FASTEST = lookups.LookupDecoder if lookups.is_available(torch.device("cpu")) else PooledDecoder
 each_model = pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
 
 
 @each_model
-def test_sampling(name, caplog):
+@pytest.mark.parametrize("kind", {PooledDecoder: None, FASTEST: None})
+def test_sampling(name, kind, caplog, monkeypatch):
+    monkeypatch.setattr(lookups, "is_available", lambda device: kind is lookups.LookupDecoder)
+    monkeypatch.setattr(lookups, "PAGE", 8)
     engine = Engine(tiny.policy(name, eos=range(6, 26)), kv_bytes=100_000)
     assert engine.slots(45) < 12
-    assert engine.decoder_kind is (PooledDecoder if name in tiny.FAST else StockDecoder)
+    assert engine.decoder_kind is (kind if name in tiny.FAST else StockDecoder)
     assert caplog.text.count("runs on the slower stock cache: it") == (name in tiny.STOCK)
     assert_samples_as_stock(engine, tiny.model(name))
 
@@ -72,6 +76,14 @@ def test_state_that_bypasses_attention_is_caught_by_the_probe_alone():
     assert_trains_as_stock(policy, leaky())
 
 
+def test_lookups_that_are_wrong_give_way_to_plain_attention(caplog, monkeypatch):
+    sums = lookups._sums
+    monkeypatch.setattr(lookups, "is_available", lambda device: True)
+    monkeypatch.setattr(lookups, "_sums", lambda *arguments: 2 * sums(*arguments))
+    assert Engine(tiny.policy()).decoder_kind is PooledDecoder
+    assert "plain attention, which is slower: looked-up logits differ" in caplog.text
+
+
 def test_an_unknown_head_is_caught_by_the_probe():
     def squashed():
         def squash(module, inputs, output):
@@ -89,7 +101,7 @@ def test_an_unknown_head_is_caught_by_the_probe():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_real_model_takes_the_fast_path(dtype):
-    assert Engine(load_policy(tiny.REAL, torch.device("cpu"), dtype)).decoder_kind is PooledDecoder
+    assert Engine(load_policy(tiny.REAL, torch.device("cpu"), dtype)).decoder_kind is FASTEST
 
 
 def test_a_real_model_answers_as_generate_does():

@@ -6,12 +6,17 @@ from hypothesis import strategies as st
 
 from ponder import PonderError
 from ponder.core.records import Problem, Sampling
-from ponder.engine import Engine, Request, prompt_all
+from ponder.engine import Engine, Request, lookups, prompt_all
 from ponder.engine.sampler import draw
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
 
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(lookups, "PAGE", 8)
 
 
 @pytest.fixture(scope="module")

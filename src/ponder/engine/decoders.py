@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.events import log
+from ponder.engine import lookups
 from ponder.engine.graphs import GraphedDecoder, Graphs, Record, Recorder
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
@@ -41,12 +42,21 @@ def choose_decoder(policy: Policy) -> DecoderKind:
     if not policy.fallback:
         reason = policy.sample.fault("decoded", partial(_decode, policy, PooledDecoder))
         if not reason:
-            return graphed(policy, Recorder()) if policy.device.type == "cuda" else PooledDecoder
+            return graphed(policy, Recorder()) if policy.device.type == "cuda" else _with_lookups(policy)
         policy.fall_back(reason)
     if reason := policy.sample.fault("cached", partial(_decode, policy, StockDecoder)):
         log.warning("The stock cache is not exact either, so sampling will be very slow: %s.", reason)
         return UncachedDecoder
     return StockDecoder
+
+
+def _with_lookups(policy: Policy) -> DecoderKind:
+    if not lookups.is_available(policy.device):
+        return PooledDecoder
+    if reason := policy.sample.fault("looked-up", partial(_decode, policy, lookups.LookupDecoder)):
+        log.warning("Sampling runs with plain attention, which is slower: %s.", reason)
+        return PooledDecoder
+    return lookups.LookupDecoder
 
 
 def graphed(policy: Policy, record: Record) -> DecoderKind:

@@ -1,5 +1,7 @@
 """The fast decoder: keys and values in one bounded pool, with a slot for each running row."""
 
+from functools import cache, partial
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,7 @@ class PooledDecoder:
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         for row, parent in enumerate(parents):
             if row != parent:
-                used = self.lengths[parent]
+                used = self._span(self.lengths[parent])
                 self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
         positions = [self.lengths[parent] for parent in parents]
         self.lengths = [position + 1 for position in positions]
@@ -52,9 +54,16 @@ class PooledDecoder:
         self.lengths = []
 
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
-        plan = _StepPlan(self.pool[:, :, : len(tokens), :, : max(positions) + 1], self.policy.tensor(positions))
+        plan = self._plan(positions)
         inputs = self.policy.tensor(tokens)[:, None]
         return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
+
+    def _plan(self, positions: list[int]) -> "StepPlan":
+        return StepPlan(self.pool, self.policy.tensor(positions), max(positions) + 1)
+
+    def _span(self, tokens: int) -> int:
+        """How much of a slot this many tokens take."""
+        return tokens
 
     def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
         policy, tree = self.policy, merge(prompts)
@@ -72,26 +81,24 @@ class PooledDecoder:
             layers, _, heads, _, width = keys_values.shape
             shape = (layers, 2, self.slots, heads, self.length, width)
             self.pool = keys_values.new_zeros(shape, dtype=working_dtype(keys_values))
-        self.pool[:, :, len(self.lengths), :, : len(prompt)] = keys_values
+        self.pool[:, :, len(self.lengths), :, : keys_values.shape[3]] = keys_values
         self.lengths.append(len(prompt))
         return state
 
 
-class _StepPlan:
-    """One new token in each row attends to its slot."""
+class StepPlan:
+    """One new token in each row attends to the first `span` places of its slot."""
 
-    def __init__(self, pool: Tensor, positions: Tensor) -> None:
-        self.pool, self.positions = pool, positions
+    def __init__(self, pool: Tensor, positions: Tensor, span: int) -> None:
+        self.pool, self.positions, self.span = pool, positions, span
         self.rows = torch.arange(len(positions), device=pool.device)
-        self.distance = positions[:, None, None, None] - torch.arange(pool.shape[4], device=pool.device)
-        self.biases: dict[int | None, Tensor] = {}
+        distance = positions[:, None, None, None] - torch.arange(span, device=pool.device)
+        self.bias = cache(partial(mask_bias, distance, dtype=pool.dtype))  # for each window
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.pool[layer.index]
+        keys, values = self.pool[layer.index, :, : len(query), :, : self.span]
         keys[self.rows, :, self.positions] = key[:, :, 0].to(keys.dtype)
         values[self.rows, :, self.positions] = value[:, :, 0].to(keys.dtype)
-        if layer.window not in self.biases:
-            self.biases[layer.window] = mask_bias(self.distance, layer.window, keys.dtype)
         # Heads that share keys go in as that many queries, so that the keys are read once and never copied.
         grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
-        return attend(layer, grouped, keys, values, self.biases[layer.window]).reshape(query.shape)
+        return attend(layer, grouped, keys, values, self.bias(layer.window)).reshape(query.shape)

@@ -13,6 +13,7 @@ from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import Sampling, Stop, Trace
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
+from ponder.engine.lookups import LookupDecoder, whole_pages
 from ponder.engine.sampler import draw
 from ponder.models import linear, memory, sizes
 from ponder.models.attention import working_dtype
@@ -47,7 +48,7 @@ class Engine:
 
     def slots(self, length: int) -> int:
         """How many sequences of this length fit in KV memory at once."""
-        needed = length * self._token_bytes
+        needed = self._slot_bytes(length)
         if needed > self.kv_bytes:
             raise PonderError(
                 f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
@@ -67,14 +68,17 @@ class Engine:
         while True:
             slots = min(self.slots(length), sum(len(request.seeds) for request in requests))
             try:
-                with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * length * self._token_bytes)):
+                with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * self._slot_bytes(length))):
                     return self._run(self.decoder_kind(self.policy, slots, length), requests, sampling, steer, tick)
             except RuntimeError as error:
                 if not memory.is_exhausted(error) or slots <= 1:
                     raise
             # Every trace has its own seed, so fewer at a time give the same ones.
-            self.kv_bytes = slots // 2 * length * self._token_bytes
+            self.kv_bytes = slots // 2 * self._slot_bytes(length)
             log.warning("Memory ran out, so sampling starts again with %d traces at a time.", slots // 2)
+
+    def _slot_bytes(self, length: int) -> int:
+        return (whole_pages(length) if self.decoder_kind is LookupDecoder else length) * self._token_bytes
 
     def _packed(self, spare: int) -> Forwards:
         fits = 0 < linear.packed_bytes(self.policy.core) <= spare

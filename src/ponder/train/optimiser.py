@@ -55,5 +55,10 @@ class Optimiser:
 def _collect(master: Tensor, weight: Tensor) -> None:
     """Sum gradients in float32 too, or the result would depend on how a step is split into batches."""
     assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+    if master.grad is None:
+        master.grad = weight.grad.float().contiguous()
+    else:  # a CPU widens the addend in a copy first, which should fit in its cache
+        size = 2**18 if master.is_cpu else master.numel()
+        for total, part in zip(master.grad.view(-1).split(size), weight.grad.reshape(-1).split(size), strict=True):
+            total.add_(part)
     weight.grad = None
