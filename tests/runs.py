@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ponder.core.settings import flag
+from ponder.core.fields import flag
 
 REWARDS = Path(__file__).parent / "commands" / "rewards_for_tests.py"
 SMALL = {"steps": 4, "prompts_per_step": 3, "group_size": 4, "max_tokens": 6, "lr": 1e-3, "device": "cpu"}

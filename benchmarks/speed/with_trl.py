@@ -45,7 +45,7 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
         str(folder / "trl"),
         # Weights that train stay in float32, as ponder's masters do, except where TRL casts them anyway.
         model_init_kwargs={"dtype": "bfloat16" if half and (work.lora or continuous) else "float32"},
-        bf16=half,
+        bf16=half and not continuous,  # its continuous batching crashes under autocast
         use_cpu=work.device == "cpu",
         num_generations=work.group,
         per_device_train_batch_size=setting.batch,

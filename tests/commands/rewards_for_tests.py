@@ -1,5 +1,6 @@
 """Rewards that vary between a random model's replies, and that can stop their own process at a given step."""
 
+import itertools
 import os
 
 
@@ -12,3 +13,13 @@ def parity(completion_ids, trainer_state, **_):
 
 def low_tokens(completion_ids, **_):
     return [sum(token < 132 for token in ids) / len(ids) for ids in completion_ids]
+
+
+_calls = itertools.count(1)
+
+
+def shortest(completion_ids, **_):
+    call, _, number = os.environ.get("SIGNAL_AT_CALL", "").partition(":")
+    if call == str(next(_calls)):
+        os.kill(os.getpid(), int(number))
+    return [-len(ids) for ids in completion_ids]

@@ -5,16 +5,7 @@ import sys
 import tomllib
 
 import pytest
-from click.testing import CliRunner
 from runs import SMALL, flags, outcome
-
-from ponder.cli import main
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
 @pytest.fixture
@@ -101,5 +92,7 @@ def test_the_demo_runs_its_stages_and_shows_them(cli, tiny_model, monkeypatch, t
     shown = cli("demo", "--out", "demo").stdout
     summary = json.loads(cli("demo", "--out", "demo", "--json").stdout)
     assert list(summary["stages"]) == ["base", "sft", "grpo"]
-    assert summary["stages"]["base"]["thinking_tokens"] == 0 < summary["stages"]["sft"]["thinking_tokens"]
+    assert 0 < summary["stages"]["sft"]["thinking_tokens"] < summary["stages"]["sft"]["total_tokens"]
+    assert [each["budget"] for each in summary["curve"]["results"]] == demo.BUDGETS
+    assert "The final model, by thinking budget" in (tmp_path / "demo/report.html").read_text()
     assert all(part in shown for part in ("after GRPO", summary["example"]["question"], "ponder grpo --model"))

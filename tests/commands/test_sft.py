@@ -70,9 +70,13 @@ def test_more_epochs_extend_a_run(sft, tmp_path):
 def test_training_and_eval_measure_alike_and_a_learnt_set_scores_full_marks(sft, sums, tmp_path):
     sft(steps=150, lr=1e-2)
     [result] = ponder.eval(model=tmp_path / "run", data=sums, out=tmp_path / "eval", temperature=0)["results"]
-    assert (result["accuracy"], result["ci_high"], result["thinking_tokens"]) == (1, pytest.approx(1), 16)
+    assert (result["accuracy"], result["ci_high"], result["thinking_tokens"]) == (1, pytest.approx(1), 1)
     assert result["total_tokens"] == pytest.approx(23.1)
 
     shared = {"model": tmp_path / "run", "max_tokens": 30}
     summary = ponder.grpo(data="arithmetic", eval_data=sums, eval_temperature=0, steps=1, out=tmp_path / "rl", **shared)
-    assert summary["evaluations"][0] == {"step": 0, **result}
+    both = result.keys() & summary["evaluations"][0].keys()
+    assert len(both) == 9
+    assert {name: summary["evaluations"][0][name] for name in both} == pytest.approx(
+        {name: result[name] for name in both}
+    )

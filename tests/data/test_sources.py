@@ -89,7 +89,7 @@ def test_a_data_set_script_is_never_run(write, tmp_path):
         ("data/train", "Did you mean 'train.jsonl'"),
         ("dat/train.jsonl", "Did you mean 'data'"),
         ("data/train.jsonl:test", "a file has no configs or splits"),
-        ("gsm8k", "a Hub id such as openai/gsm8k"),
+        ("gsm8", "Did you mean 'gsm8k'.*a Hub id such as openai/gsm8k"),
         ("", "no such file or task"),
         pytest.param("x" * 5000, "too long", id="long"),
         ("notes", "this folder is not a data set"),
@@ -98,7 +98,7 @@ def test_a_data_set_script_is_never_run(write, tmp_path):
         ("acme/sums:mian", "main.* acme/sums:CONFIG"),
         ("acme/sums:main:tst", "no split 'tst', only train, test. Did you mean 'test'"),
         ("acme/sums:a:b:c", "ID:CONFIG:SPLIT"),
-        ("someone/absent", "no such file, and the Hub did not supply it"),
+        ("someone/absent", "no such file, and the Hub did not supply someone/absent"),
     ],
 )
 def test_a_wrong_source_gets_its_cure(folder, write, source, message):

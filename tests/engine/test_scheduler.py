@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from ponder import PonderError
 from ponder.core.records import Problem, Sampling
-from ponder.engine import Engine, Request, lookups, prompt_all
+from ponder.engine import Engine, Request, lookups
 from ponder.engine.sampler import draw
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
+from ponder.thinking.prompts import prompt_all
 
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
 
@@ -111,10 +112,10 @@ def test_the_plain_format_stops_at_the_end_of_the_answer():
 
 def test_overlong_prompts_are_left_out_whole_and_counted(policy, caplog):
     problems = [Problem(str(n), [{"role": "user", "content": "x" * n}]) for n in (5, 50, 7)]
-    assert [each.problem.id for each in prompt_all(policy, problems, 10, 8)] == ["5", "7"]
+    assert [each.problem.id for each in prompt_all(policy.chat, 1024, problems, 10, 8)] == ["5", "7"]
     assert "1 of 3" in caplog.text
     with pytest.raises(PonderError, match="lower --max-tokens"):
-        prompt_all(policy, problems, 10, 1020)
+        prompt_all(policy.chat, 1024, problems, 10, 1020)
 
 
 @pytest.mark.parametrize("vary", ["seeds", "high bits", "places"])

@@ -6,23 +6,27 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
 from ponder.cli import results
+from ponder.cli.chat import converse
 from ponder.cli.progress import live_progress, printable
+from ponder.commands.asking import ask
 from ponder.commands.demo import demo
 from ponder.commands.measuring import eval, grade
+from ponder.commands.reporting import report
 from ponder.commands.training import grpo, sft
 from ponder.core.errors import PonderError
+from ponder.core.fields import DEFAULT_RANK, flag
 from ponder.core.interrupts import Interrupted
 from ponder.core.run import Row, read_toml
-from ponder.core.settings import DEFAULT_RANK, flag
 
-REPEATABLE = {"reward", "reward_weights", "track", "columns"}
+ARGUMENTS = {"file": "FILE", "question": "[QUESTION]", "runs": "DIR..."}
 METAVARS = {"model": "MODEL", "data": "DATA", "eval_data": "DATA", "out": "DIR", "lora": "[RANK]", "memory": "SIZE"}
+METAVARS |= {"budgets": "N,N", "url": "URL"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -31,12 +35,14 @@ def main() -> None:
     """Teach an open language model to think before it answers."""
 
 
-def _add(function: Any, show: Callable[[Row], None]) -> None:
+def _add(function: Any, show: Callable[[Row], None] | None = None) -> None:
     def run(config: Path | None, as_json: bool, **flags: Any) -> None:
         try:
             values = _read_config(config) if config else {}
             values |= {name: value for name, value in flags.items() if value not in (None, ())}
             as_json = values.pop("json", False) or as_json
+            if not (show or as_json):
+                return converse(values)
             # Whatever a library or a reward function prints, standard output holds the result alone.
             with redirect_stdout(sys.stderr), live_progress():
                 summary = function(**values)
@@ -45,10 +51,7 @@ def _add(function: Any, show: Callable[[Row], None]) -> None:
             sys.exit(2)
         except KeyboardInterrupt as interrupt:
             sys.exit(128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT))
-        if as_json:
-            click.echo(json.dumps(summary))
-        else:
-            show(summary)
+        return click.echo(json.dumps(summary)) if as_json or not show else show(summary)
 
     fields = function.settings.model_fields
     # What must be given comes first, then the command's own settings, then those it shares with others.
@@ -66,19 +69,21 @@ def _add(function: Any, show: Callable[[Row], None]) -> None:
 
 def _parameter(name: str, field: FieldInfo) -> click.Parameter:
     """Values stay text, and unset ones None: the settings class converts, checks and fills in."""
-    if name == "file":
-        return click.Argument([name], required=False, metavar="FILE")
+    several = get_origin(field.annotation) in (list, dict)
+    if name in ARGUMENTS:
+        return click.Argument([name], required=False, nargs=-1 if several else 1, metavar=ARGUMENTS[name])
     about = field.description or ""
     if field.annotation is bool:
         return click.Option([flag(name)], is_flag=True, default=None, help=about)
     if field.is_required():
         about += " [required]"
-    elif field.default not in (None, [], {}):
-        about += f" [default: {field.default}]"
+    elif field.default not in (None, [], {}, ""):
+        about += f" [default: {','.join(field.default) if isinstance(field.default, tuple) else field.default}]"
     numeric = field.annotation in (int, float, int | None, float | None)
     bare: dict[str, Any] = {"is_flag": False, "flag_value": str(DEFAULT_RANK)} if name == "lora" else {}
     metavar = METAVARS.get(name, "N" if numeric else "TEXT")
-    return click.Option([flag(name)], type=str, multiple=name in REPEATABLE, metavar=metavar, help=about, **bare)
+    names = [flag(name), *(["--budget"] if name == "budgets" else [])]
+    return click.Option(names, type=str, multiple=several, metavar=metavar, help=about, **bare)
 
 
 def _read_config(path: Path) -> Row:
@@ -91,3 +96,5 @@ _add(grpo, results.show_training)
 _add(sft, results.show_training)
 _add(eval, results.show_evaluation)
 _add(grade, results.show_grades)
+_add(ask)  # it shows its reply while that is written
+_add(report, results.show_report)

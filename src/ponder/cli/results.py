@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -14,34 +14,57 @@ from rich.text import Text
 
 from ponder.cli.progress import printable
 from ponder.core.run import Row
-
-STAGES = {"base": "as it comes", "sft": "after the cold start", "grpo": "after GRPO"}
+from ponder.reports import wording
+from ponder.reports.wording import STAGES
 
 
 def show_training(summary: Row) -> None:
     if summary["evaluations"]:
-        _table({f"step {result['step']}": result for result in summary["evaluations"]})
+        _table(wording.results_table("held out", {f"step {each['step']}": each for each in summary["evaluations"]}))
     if summary["stopped"]:
         _say(f"Stopped early. {summary['stopped']}")
     if not summary["updated_steps"]:
         _say("No step had anything to learn from, so the weights are unchanged. See samples.jsonl for why.", "yellow")
     _say(f"Trained for {summary['steps']} steps. The model is in {summary['model']}")
+    _say(f"Charts and samples are in {Path(summary['model']).with_name('report.html')}")
 
 
 def show_evaluation(summary: Row) -> None:
-    _table({f"{result['problems']} problems": result for result in summary["results"]})
+    for title, table in wording.evaluation_tables(summary).items():
+        _say(title, "bold")
+        _table(table)
+    for note in wording.notes(summary):
+        _say(note)
+    if "report" in summary:
+        _say(f"Charts and samples are in {summary['report']}")
+    if advice := wording.advice(summary):
+        _say(advice, "bold")
 
 
 def show_grades(summary: Row) -> None:
-    _say(f"{summary['correct']} of {summary['total']} correct: {_share(summary['accuracy'])} ({_interval(summary)})")
+    accuracy = f"{wording.share(summary['accuracy'])} ({wording.interval(summary)})"
+    _say(f"{summary['correct']} of {summary['total']} correct: {accuracy}")
     if summary["unanswered"]:
         _say(f"{summary['unanswered']} committed to no answer.")
     if summary["ungraded"]:
         _say(f"The checker failed on {summary['ungraded']}, which the accuracy leaves out.")
+    if summary["votes"]:
+        _say(f"\n{summary['problems']} problems have at least {summary['samples']} replies each.")
+        _table([row[:-1] for row in wording.votes_table(summary)])
+        _say(wording.advice(summary) or "", "bold")
+
+
+def show_report(summary: Row) -> None:
+    for each in summary["differences"]:
+        at = "" if each["budget"] is None else f" at budget {each['budget']}"
+        flips = f"{each['gained']} problems gained and {each['lost']} lost of {each['problems']}"
+        _say(f"{each['run']}{at} against {each['against']}: {wording.points(each)}, {flips}")
+    for path in (summary["report"], *summary["charts"]):
+        _say(f"Wrote {path}")
 
 
 def show_demo(summary: Row) -> None:
-    _table({STAGES[stage]: result for stage, result in summary["stages"].items()})
+    _table(wording.results_table("held out", {STAGES[stage]: each for stage, each in summary["stages"].items()}))
     example = summary["example"]
     _say(f"{example['question']}  (It is {example['gold']}.)", "bold")
     for stage, reply in example["replies"].items():
@@ -51,8 +74,12 @@ def show_demo(summary: Row) -> None:
         )
         Console().print(Padding.indent(Text(printable(reply["response"])), 2))
     _say("\nThe cold start showed the model both habits. GRPO, rewarding only correct answers, chose between them.")
+    _say("\nThe more the final model may think, the more it gets right:")
+    _curve(summary["curve"]["results"])
+    _say(f"Charts and samples are in {summary['report']}\n")
     program = "ponder" if shutil.which("ponder") else f"{shlex.quote(os.path.relpath(sys.executable))} -m ponder"
-    _say("Try next, reinforcement learning with no cold start:")
+    _say("Try next: ask it something, or train with no cold start.")
+    _say(f"  {program} ask --model {shlex.quote(summary['model'])} --budget 64 'What is 7+5-3+9-4?'", "bold")
     _say(
         f"  {program} grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data word-problems "
         "--out runs/words --steps 30 --max-tokens 64",
@@ -60,22 +87,19 @@ def show_demo(summary: Row) -> None:
     )
 
 
-def _table(results: Mapping[str, Row]) -> None:
-    table = Table("held out", box=box.SIMPLE)
-    for heading in ("accuracy", "95% interval", "reply tokens", "truncated"):
+def _curve(results: list[Row]) -> None:
+    rows = [[wording.budget(each), wording.share(each["accuracy"]), wording.interval(each)] for each in results]
+    bars = [("#" * round(30 * (each["accuracy"] or 0))).ljust(30, ".") for each in results]
+    _table([["budget", "accuracy", "95% interval", ""], *([*row, bar] for row, bar in zip(rows, bars, strict=True))])
+
+
+def _table(rows: wording.Table) -> None:
+    table = Table(rows[0][0], box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    for heading in rows[0][1:]:
         table.add_column(heading, justify="right")
-    for name, result in results.items():
-        tokens = f"{result['total_tokens']:.0f}"
-        table.add_row(name, _share(result["accuracy"]), _interval(result), tokens, _share(result["truncated"]))
+    for row in rows[1:]:
+        table.add_row(*row)
     Console().print(table)
-
-
-def _share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
-def _interval(result: Row) -> str:
-    return f"{_share(result['ci_low'])} to {_share(result['ci_high'])}"
 
 
 def _say(text: str, style: str = "") -> None:

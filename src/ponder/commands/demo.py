@@ -6,23 +6,25 @@ from typing import Any
 
 from ponder.commands.command import command
 from ponder.commands.measuring import eval
+from ponder.commands.reporting import leaving_report
 from ponder.commands.training import grpo, sft
 from ponder.core.disk import replacing
 from ponder.core.events import log
-from ponder.core.run import Row, open_run
+from ponder.core.run import Row, RunFolder, open_run
 from ponder.core.settings import DemoSettings
 from ponder.data.tasks import TASKS, worked
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "arithmetic"
 HELD_OUT = 200
+BUDGETS, ANSWER_TOKENS = [0, 16, 24, 32, 64], 16
 COLD_START: dict[str, Any] = {"steps": 80, "batch_size": 8, "lr": 2e-4, "in_order": True}
 REINFORCEMENT: dict[str, Any] = {"steps": 16, "prompts_per_step": 6, "group_size": 8, "lr": 1e-5}
 
 
 @command(DemoSettings)
 def demo(settings: DemoSettings) -> Row:
-    """Watch a small real model learn to think: evaluate, cold start, GRPO, evaluate."""
+    """Watch a small real model learn to think: evaluate, cold start, GRPO, and accuracy against thinking."""
     with open_run(settings.out, "demo", settings) as folder:
         folder.begin(settings, {})
         out = folder.path
@@ -30,22 +32,30 @@ def demo(settings: DemoSettings) -> Row:
         training = {**shared, "no_eval": True, "freeze_embeddings": True}
 
         def measure(stage: str, model: str) -> Row:
-            return dict(eval(model=model, data=TASK, out=f"{out}/eval-{stage}", limit=HELD_OUT, **shared)["results"][0])
+            return dict(
+                eval(model=model, data=[TASK], out=f"{out}/eval-{stage}", limit=HELD_OUT, **shared)["results"][0]
+            )
 
-        log.info("1/3  The model as it comes.")
+        log.info("1/4  The model as it comes.")
         stages = {"base": measure("base", MODEL)}
 
-        log.info("2/3  Cold start: some traces work step by step, and others answer without thinking.")
+        log.info("2/4  Cold start: some traces work step by step, and others answer without thinking.")
         traces = _write_traces(out / "traces.jsonl", settings.seed)
         sft(model=MODEL, data=str(traces), out=f"{out}/sft", **COLD_START, **training)
         stages["sft"] = measure("sft", f"{out}/sft")
 
-        log.info("3/3  GRPO: only a correct answer earns a reward.")
+        log.info("3/4  GRPO: only a correct answer earns a reward.")
         result = grpo(
             model=f"{out}/sft", data=TASK, out=f"{out}/grpo", reward=["accuracy"], **REINFORCEMENT, **training
         )
         stages["grpo"] = measure("grpo", f"{out}/grpo")
-        return folder.finish({"stages": stages, "example": _example(out), "model": result["model"]})
+
+        log.info("4/4  The same model, with less and more time to think.")
+        sweep = {**shared, "budgets": BUDGETS, "max_tokens": ANSWER_TOKENS, "limit": HELD_OUT}
+        curve = eval(model=f"{out}/grpo", data=[TASK], out=f"{out}/curve", **sweep)
+        with leaving_report(folder):
+            paths = {"model": result["model"], "report": str(out / "report.html")}
+            return folder.finish({"stages": stages, "example": _example(out), "curve": curve, **paths})
 
 
 def _write_traces(path: Path, seed: int) -> Path:
@@ -64,10 +74,8 @@ def _write_traces(path: Path, seed: int) -> Path:
 
 def _example(out: Path) -> Row:
     """The first held-out problem that GRPO turned from wrong to right; if there is none, the first."""
-    texts = {
-        stage: (out / f"eval-{stage}/samples.jsonl").read_text(encoding="utf-8") for stage in ("base", "sft", "grpo")
-    }
-    groups = {stage: [json.loads(line) for line in text.splitlines()] for stage, text in texts.items()}
+    stages = {stage: RunFolder(out / f"eval-{stage}", "eval") for stage in ("base", "sft", "grpo")}
+    groups = {stage: sorted(each.read("samples"), key=_place) for stage, each in stages.items()}
     right = {stage: [group["samples"][0]["correct"] for group in groups[stage]] for stage in groups}
     index = next((i for i, now in enumerate(right["grpo"]) if now and not right["sft"][i]), 0)
     first = groups["base"][index]
@@ -76,3 +84,7 @@ def _example(out: Path) -> Row:
         for stage in groups
     }
     return {"question": first["messages"][-1]["content"], "gold": first["gold"], "replies": replies}
+
+
+def _place(group: Row) -> int:
+    return int(group["id"].rpartition("-")[2])

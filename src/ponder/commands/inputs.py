@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from ponder.core.errors import PonderError
@@ -15,7 +16,7 @@ Need = Collection[Literal["question", "gold", "response"]]
 
 
 def read(settings: Job, source: str, need: Need, split: Literal["train", "test"]) -> list[Problem]:
-    return load_problems(
+    problems = load_problems(
         source,
         need=need,
         columns=settings.columns,
@@ -23,6 +24,12 @@ def read(settings: Job, source: str, need: Need, split: Literal["train", "test"]
         seed=settings.seed,
         skip_bad_rows=settings.skip_bad_rows,
     )
+    return [_instructed(problem, settings.instruction) for problem in problems] if settings.instruction else problems
+
+
+def _instructed(problem: Problem, instruction: str) -> Problem:
+    *earlier, last = problem.messages
+    return replace(problem, messages=[*earlier, last | {"content": f"{last['content']}\n\n{instruction}"}])
 
 
 def read_held_out(settings: Training, need: Need) -> list[Problem]:

@@ -1,41 +1,75 @@
 """ponder.eval and ponder.grade."""
 
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
 from ponder.commands.command import command
 from ponder.commands.inputs import read
-from ponder.core.events import Working, log
-from ponder.core.records import Reply
+from ponder.commands.reporting import leaving_report
+from ponder.commands.writers import open_writer, with_defaults
+from ponder.core import estimates
+from ponder.core.errors import Unanswered
+from ponder.core.interrupts import signals_as_errors
+from ponder.core.records import Problem, Reply
 from ponder.core.run import Row, open_run
 from ponder.core.settings import EvalSettings, GradeSettings
-from ponder.core.statistics import wilson
 from ponder.data import fingerprint, load_problems
+from ponder.data.splits import question_key
+from ponder.evaluate.collect import collect
+from ponder.evaluate.figures import summarise
+from ponder.evaluate.outcomes import gather
+from ponder.thinking.budget import budgets_of
+from ponder.thinking.sweep import Budgets
 from ponder.verify import Rewards, judge
 
 
 @command(EvalSettings)
 def eval(settings: EvalSettings) -> Row:
-    """Measure a model's accuracy, with one reply to each problem."""
-    problems = read(settings, settings.data, ("question", "gold"), "test")[: settings.limit]
+    """Measure how accuracy grows with thinking and with voting, and name the cheapest setting that is good enough."""
+    budgets: Budgets = budgets_of(settings, settings.budgets) or (None,)
+    scorer = Rewards([settings.scorer]) if settings.scorer else None
+    sets = {
+        name: read(settings, source, ("question", "gold"), "test")[: settings.limit]
+        for source, name in _names(settings.data).items()
+    }
+    problems = [problem for each in sets.values() for problem in each]
+    settings = with_defaults(settings)
+    with open_run(settings.out, "eval", settings) as folder:
+        earlier = folder.config()
+        opening = open_writer(settings, earlier, budgeted=bool(settings.budgets), confidence=settings.samples > 1)
+        with opening as (settings, writer), signals_as_errors():
+            fitting = writer.fitting(problems, budgets[0])
+            writer.probe(fitting[0])
+            model = writer.fingerprint(earlier.get("run", {}).get("contents", {}).get("model"))
+            contents = {"model": model, "data": fingerprint(problems)}
+            folder.begin(settings, contents | ({"scorer": scorer.fingerprint()} if scorer else {}))
+            folder.reopen()
+            fits = set(map(id, fitting))
+            sets = {name: [problem for problem in each if id(problem) in fits] for name, each in sets.items()}
+            try:
+                collect(writer, folder, sets, budgets, settings.samples, settings.seed, scorer)
+            except Unanswered as error:
+                raise Unanswered(f"{error} None was scored. Run the same command to ask for them again.") from None
+        # A larger budget can leave no room for a problem that fitted before.
+        kept = {(name, problem.id) for name, each in sets.items() for problem in each}
+        samples = gather(row for row in folder.read("samples") if (row["set"], row["id"]) in kept)
+        with leaving_report(folder):
+            about = {"too_long": len(problems) - len(fitting), "report": str(folder.path / "report.html")}
+            return folder.finish(summarise(samples, settings.min_thinking) | about)
 
-    from ponder.commands import setup
 
-    settings = setup.for_device(settings)
-    with open_run(settings.out, "eval", settings) as folder, setup.within_memory(settings):
-        settings, engine = setup.start_engine(settings, setup.load(settings), folder)
-        evaluate = setup.evaluation(settings, engine, problems, settings.temperature, Rewards().score)
-        folder.begin(settings, {"model": engine.policy.fingerprint(), "data": fingerprint(problems)})
-        if summary := folder.summary():
-            return summary
-        folder.rewind({})
-        log.info(Working("evaluating"))
-        result, groups = evaluate(lambda: None)
-        folder.append_groups(groups, "eval", 0)
-        folder.append("evaluations", [{"step": 0, **result}])
-        return folder.finish({"too_long": len(problems) - len(groups), "results": [result]})
+def _names(sources: Sequence[str]) -> dict[str, str]:
+    """A file goes by its name alone, unless another has the same."""
+    short = {source: Path(source).name if Path(source).is_absolute() else source for source in sources}
+    uses = Counter(short.values())
+    return {source: name if uses[name] == 1 else source for source, name in short.items()}
 
 
 @command(GradeSettings)
 def grade(settings: GradeSettings) -> Row:
-    """Check replies that were made elsewhere."""
+    """Check replies that were made elsewhere. Several to one problem also give pass@k and votes."""
+    scorer = Rewards([settings.scorer]) if settings.scorer else None
     problems = load_problems(
         settings.file,
         need=("gold", "response"),
@@ -43,20 +77,29 @@ def grade(settings: GradeSettings) -> Row:
         split="test",
         skip_bad_rows=settings.skip_bad_rows,
     )
-    verdicts = [judge(Reply(problem, problem.response or "")) for problem in problems]
-    correct = sum(verdict.correct is True for verdict in verdicts)
-    graded = sum(verdict.correct is not None for verdict in verdicts)
-    low, high = wilson(correct / graded, graded) if graded else (None, None)
+    replies = [Reply(problem, problem.response or "") for problem in problems]
+    rows: list[Row] = [{"id": reply.problem.id, "gold": reply.problem.gold, **vars(judge(reply))} for reply in replies]
+    for row, score in zip(rows, scorer.score(replies), strict=True) if scorer else ():
+        row["score"] = score.reward
+    samples = gather(
+        {"budget": None, "id": _identity(p), "samples": [row]} for p, row in zip(problems, rows, strict=True)
+    )
+    verdicts = ([each["correct"] for each in group if each["correct"] is not None] for group in samples[None].values())
+    graded = [group for group in verdicts if group]
+    shares, counts = [sum(group) / len(group) for group in graded], list(map(len, graded))
+    summary = summarise(samples)
     return {
-        "total": len(problems),
-        "correct": correct,
-        "accuracy": correct / graded if graded else None,
-        "ci_low": low,
-        "ci_high": high,
-        "unanswered": sum(verdict.answer is None for verdict in verdicts),
-        "ungraded": len(problems) - graded,
-        "rows": [
-            {"id": problem.id, "gold": problem.gold, "answer": verdict.answer, "correct": verdict.correct}
-            for problem, verdict in zip(problems, verdicts, strict=True)
-        ],
+        "total": len(rows),
+        "correct": sum(map(sum, graded)),
+        **estimates.stated(estimates.accuracy(shares, counts) if graded else None),
+        "unanswered": sum(row["answer"] is None for row in rows),
+        "ungraded": len(rows) - sum(counts),
+        **{name: summary["results"][0][name] for name in ("problems", "samples", "pass_at", "votes")},
+        **{name: summary[name] for name in ("best", "cheapest")},
+        "rows": rows,
     }
+
+
+def _identity(problem: Problem) -> str:
+    """What the replies to one problem share: its question and gold or, with no question, their row."""
+    return f"{question_key(problem.messages)}\n{problem.gold}" if problem.messages else problem.id.partition("/")[0]

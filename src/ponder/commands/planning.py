@@ -11,8 +11,9 @@ from torch import nn
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
+from ponder.core.fields import DEFAULT_RANK, Recompute, flag
 from ponder.core.run import Row
-from ponder.core.settings import DEFAULT_RANK, Job, Recompute, Training, flag
+from ponder.core.settings import Running, Training
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
 from ponder.models.policy import Policy
@@ -24,7 +25,7 @@ KV_SHARE = 0.7  # of that; the rest is for prefills and logits
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
 
 
-def admit(settings: Job, skeleton: Any) -> None:
+def admit(settings: Running, skeleton: Any) -> None:
     """Refuse a job from the model's shapes alone, before its weights are read."""
     gc.collect()  # a model that an earlier job left behind
     taken = memory.used(choose_device(settings.device))
@@ -42,7 +43,7 @@ def admit(settings: Job, skeleton: Any) -> None:
     raise _refusal(settings, needed, allowed, advice or ["Allow it more, or use a smaller model."])
 
 
-def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
+def plan(settings: Running, policy: Policy, longest: int, earlier: Row) -> Row:
     """Values for `kv_gb` and, in training, `batch_tokens` and `recompute`, for sequences of up to `longest` tokens.
 
     A resumed run keeps its `earlier` sizes while they fit at all, because sizes affect rounding.
@@ -84,20 +85,20 @@ def plan(settings: Job, policy: Policy, longest: int, earlier: Row) -> Row:
     return values | {"recompute": level, "batch_tokens": settle("batch_tokens", fits, LARGEST_BATCH[not gpu])}
 
 
-def _allowed(settings: Job, taken: int) -> int:
+def _allowed(settings: Running, taken: int) -> int:
     device = choose_device(settings.device)
     there = min(taken + memory.free(device), memory.total(device))
     # Ordinary memory can be swapped, so there the user may claim more than is free.
     return min(settings.memory, there if device.type == "cuda" else memory.total(device)) if settings.memory else there
 
 
-def _state_bytes(settings: Job) -> int:
+def _state_bytes(settings: Running) -> int:
     """For each weight that trains: two moments, a float32 master if it needs one, and the reference."""
     half = settings.dtype == "bfloat16"
     return 8 + 4 * half + (2 if half else 4) * bool(getattr(settings, "kl", 0))
 
 
-def _least(settings: Job, skeleton: Any) -> float:
+def _least(settings: Running, skeleton: Any) -> float:
     """An estimate from below: the weights, what trains them, and one short sequence."""
     width = 2 if settings.dtype == "bfloat16" else 4
     head, config = skeleton.get_output_embeddings(), skeleton.config.get_text_config()
@@ -118,7 +119,7 @@ def _least(settings: Job, skeleton: Any) -> float:
     return float(size + count * (_state_bytes(settings) + 4))
 
 
-def _refusal(settings: Job, needed: float, allowed: int, advice: list[str]) -> PonderError:
+def _refusal(settings: Running, needed: float, allowed: int, advice: list[str]) -> PonderError:
     limit = (
         f"--memory allows {_gb(allowed)}"
         if settings.memory == allowed

@@ -6,21 +6,24 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ponder.commands import planning
+from ponder.commands.reporting import leaving_report
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
 from ponder.core.records import Problem, Sampling
 from ponder.core.run import Row, RunFolder
-from ponder.core.settings import Job, Training
+from ponder.core.settings import Running, Training
 from ponder.data import fingerprint
-from ponder.engine import Engine, Scorer, prompt_all
+from ponder.engine import Engine, Scorer
 from ponder.evaluate.accuracy import Evaluation
 from ponder.models import memory
 from ponder.models.device import choose_device, choose_dtype
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
+from ponder.thinking.budget import Budget
+from ponder.thinking.prompts import Prompted, prompt_all
 from ponder.train.loop import Loop, Method
 
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=Running)
 
 # For a GPU, and for anything else.
 SIZES = {"max_tokens": (1024, 256), "prompts_per_step": (16, 4), "eval_limit": (500, 100)}
@@ -37,9 +40,9 @@ def for_device(settings: J) -> J:
     return fill(settings, device=str(device), dtype=choose_dtype(device), **sizes)
 
 
-def load(settings: Job) -> Policy:
+def load(settings: Running) -> Policy:
     log.info(Working("loading the model"))
-    training = settings.model_dump(include={"lora", "freeze_embeddings"})
+    own = settings.model_dump(include={"lora", "freeze_embeddings", "delimiters"})
     return load_policy(
         settings.model,
         choose_device(settings.device),
@@ -49,13 +52,13 @@ def load(settings: Job) -> Policy:
         seed=settings.seed,
         quantize=settings.quantize,
         admit=partial(planning.admit, settings),
-        **training,
+        **own,
     )
 
 
-def start_engine(settings: J, policy: Policy, folder: RunFolder, longest: int = 0) -> tuple[J, Engine]:
+def start_engine(settings: J, policy: Policy, earlier: Row, longest: int = 0) -> tuple[J, Engine]:
     """The settings with their memory planned, and an engine to match. `longest` is that of a sequence to train on."""
-    settings = settings.model_copy(update=planning.plan(settings, policy, longest, folder.config()))
+    settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier))
     return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9))
 
 
@@ -66,11 +69,20 @@ def default_lr(settings: Training, policy: Policy, for_large_models: float) -> f
 
 
 def evaluation(
-    settings: Job, engine: Engine, problems: Sequence[Problem], temperature: float, score: Scorer
-) -> Evaluation:
+    settings: Training, engine: Engine, problems: Sequence[Problem], score: Scorer, budget: Budget | None = None
+) -> Evaluation | None:
     assert settings.max_tokens
-    prompted = prompt_all(engine.policy, problems, settings.max_prompt_tokens, settings.max_tokens)
-    return Evaluation(engine, prompted, Sampling(settings.max_tokens, temperature), score, settings.seed)
+    if not problems:
+        return None
+    sampling = Sampling(settings.max_tokens, settings.eval_temperature)
+    return Evaluation(
+        engine, prompts(settings, engine.policy, problems, budget), sampling, score, settings.seed, budget
+    )
+
+
+def prompts(settings: Running, policy: Policy, problems: Sequence[Problem], budget: Budget | None) -> list[Prompted]:
+    assert settings.max_tokens
+    return prompt_all(policy.chat, policy.context, problems, settings.max_prompt_tokens, settings.max_tokens, budget)
 
 
 def train(
@@ -90,15 +102,17 @@ def train(
     summary = folder.summary()
     if summary and summary["steps"] == method.steps and not summary["stopped"] and (folder.path / "model").is_dir():
         log.info("The run in %s has already finished.", folder.path)
-        return summary
+        with leaving_report(folder):
+            return summary
     settings = fill(settings, eval_every=max(10, -(-method.steps // 4)))
     folder.begin(settings, contents)
     log.info("Training on %d problems for %d steps, on %s in %s.", used, method.steps, settings.device, settings.dtype)
-    return Loop(method, settings, folder, evaluate).run({"problems": used, "too_long": len(problems) - used})
+    with leaving_report(folder):
+        return Loop(method, settings, folder, evaluate).run({"problems": used, "too_long": len(problems) - used})
 
 
 @contextmanager
-def within_memory(settings: Job) -> Iterator[None]:
+def within_memory(settings: Running) -> Iterator[None]:
     try:
         with memory.claimed(choose_device(settings.device), settings.memory):
             yield

@@ -7,6 +7,7 @@ from ponder.commands.inputs import Need, read, read_held_out, separate
 from ponder.core.errors import PonderError
 from ponder.core.run import Row, open_run
 from ponder.core.settings import GrpoSettings, SftSettings
+from ponder.thinking.budget import budgets_of
 from ponder.train import tracking
 from ponder.verify import Rewards
 
@@ -15,12 +16,13 @@ from ponder.verify import Rewards
 def grpo(settings: GrpoSettings) -> Row:
     """Teach a model to reason, by reinforcement learning on problems whose answers can be checked."""
     tracking.require(settings.track)
+    budgets = budgets_of(settings, settings.budgets)
+    largest = next(iter(budgets), None)
     rewards = Rewards(settings.reward, settings.reward_weights)
     need: Need = {"question", "gold"} if rewards.needs_gold else {"question"}
     problems, held_out = read(settings, settings.data, need, "train"), read_held_out(settings, need)
 
     from ponder.commands import setup
-    from ponder.engine import prompt_all
     from ponder.train.grpo import Grpo, longest_rollout
 
     settings = setup.for_device(settings)
@@ -28,11 +30,12 @@ def grpo(settings: GrpoSettings) -> Row:
     problems, held_out = separate(problems, held_out, settings.eval_limit, split=not settings.no_eval)
     with open_run(settings.out, "grpo", settings) as folder, setup.within_memory(settings):
         policy = setup.load(settings)
-        prompted = prompt_all(policy, problems, settings.max_prompt_tokens, settings.max_tokens)
-        settings, engine = setup.start_engine(settings, policy, folder, longest_rollout(prompted, settings.max_tokens))
+        prompted = setup.prompts(settings, policy, problems, largest)
+        longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
+        settings, engine = setup.start_engine(settings, policy, folder.config(), longest)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
-        evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
+        evaluate = setup.evaluation(settings, engine, held_out, score, largest)
         method = Grpo(settings, engine, prompted, rewards)
         return setup.train(method, settings, folder, problems, len(prompted), evaluate, reward=rewards.fingerprint())
 
@@ -55,9 +58,10 @@ def sft(settings: SftSettings) -> Row:
     with open_run(settings.out, "sft", settings) as folder, setup.within_memory(settings):
         policy = setup.load(settings)
         examples = encode_traces(policy, problems, settings.max_length)
-        settings, engine = setup.start_engine(settings, policy, folder, max(len(each.tokens) for each in examples))
+        settings, engine = setup.start_engine(
+            settings, policy, folder.config(), max(len(each.tokens) for each in examples)
+        )
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-5))
-        score = Rewards().score
-        evaluate = setup.evaluation(settings, engine, held_out, settings.eval_temperature, score) if held_out else None
+        evaluate = setup.evaluation(settings, engine, held_out, Rewards().score)
         method = Sft(settings, policy, examples)
         return setup.train(method, settings, folder, problems, len(examples), evaluate)

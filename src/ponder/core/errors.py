@@ -12,3 +12,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+class Unanswered(PonderError):
+    """A server gave no usable reply. That is never a wrong answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

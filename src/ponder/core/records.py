@@ -5,9 +5,12 @@ from typing import Any, Literal
 
 Message = dict[str, str]
 Stop = Literal["eos", "stop", "length"]
+Closure = Literal["budget", "loop", "eos"]  # why thinking was closed for the model
+Style = Literal["auto", "forcing", "window"]
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
+DELIMITERS = (THINK_OPEN, THINK_CLOSE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    confidence: bool = False  # whether to measure each token's
 
 
 @dataclass
@@ -41,6 +45,16 @@ class Trace:
     logprobs: list[float] = field(default_factory=list)
     forced: list[bool] = field(default_factory=list)
     stop: Stop | None = None  # None while it is still being written
+    confidences: list[float | None] = field(default_factory=list)
+    thinking: int = 0  # how many of the tokens
+    closed: Closure | None = None
+    closed_at: int | None = None  # the first token that was forced for that reason
+    answer_at: int = 0  # the first token after a window's hint
+    counted: int | None = None  # a server's count of the tokens, where it gives no ids
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) if self.counted is None else self.counted
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     opened: bool = False  # the prompt had already opened <think>
     finished: bool = True  # False if the length cap cut it off
+    cut: int = 0  # characters that overran a window, with its hint: only what follows them is graded
 
 
 @dataclass(frozen=True)
@@ -72,3 +87,4 @@ class Group:
     traces: list[Trace]
     replies: list[Reply]
     scores: list[Score]
+    budget: int | None = None

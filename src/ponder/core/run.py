@@ -14,15 +14,14 @@ from filelock import FileLock, Timeout
 
 from ponder.core.disk import PARTIAL, replacing, writing
 from ponder.core.errors import PonderError
-from ponder.core.records import Group
-from ponder.core.settings import Settings, flag
+from ponder.core.fields import Settings, flag
 
 FORMAT = 1
 LOGS = ("metrics", "samples", "evaluations")
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
-FREE |= {"memory", "kv_gb", "batch_tokens", "recompute"}
-EXTENDABLE = {"steps", "epochs"}
+FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout"}
+EXTENDABLE = {"steps", "epochs", "samples"}
 
 Row = dict[str, Any]
 
@@ -46,17 +45,19 @@ class RunFolder:
 
     def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
         """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
-        old, metrics = self.config(), self._log("metrics")
-        if not old or (metrics.exists() and not metrics.stat().st_size and not self.summary()):
+        old = self.config()
+        work = self._log("samples" if old and old["run"]["command"] == "eval" else "metrics")
+        if not old or (work.exists() and not work.stat().st_size and not self.summary()):
             return  # a run that failed before its first step has nothing to protect
         run, new = old.pop("run"), _plain(settings)
+        if new.get("model") == "":  # a server has yet to say
+            del new["model"]
         if run["command"] != self.command:
             raise PonderError(f"{self.path} holds a run of ponder {run['command']}. Choose another --out.")
         differences = [
             f"  {flag(name)}: was {old.get(name)!r}, now {new.get(name)!r}"
             for name in (new if contents is None else old | new)
-            if name not in FREE and old.get(name) != new.get(name)
-            if not (name in EXTENDABLE and name in old and new.get(name, 0) > old[name])
+            if name not in FREE and old.get(name) != new.get(name) and not self._extends(name, old, new)
         ]
         if differences:
             lines = [f"{self.path} holds a run with other settings:", *differences]
@@ -69,18 +70,35 @@ class RunFolder:
                 "Restore them, or choose another --out."
             )
 
+    def _extends(self, name: str, old: Row, new: Row) -> bool:
+        if name == "budgets" and self.command == "eval":
+            return bool(old[name]) and set(old[name]) <= set(new[name])
+        return name in EXTENDABLE and name in old and bool(new.get(name, 0) > old[name])
+
     def append(self, log: str, rows: Iterable[Row]) -> None:
         with writing(self._log(log)), self._log(log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
             file.flush()
             os.fsync(file.fileno())
 
-    def append_groups(self, groups: Iterable[Group], phase: str, step: int) -> None:
-        self.append("samples", ({"phase": phase, "step": step, **_group_row(group)} for group in groups))
+    def read(self, log: str) -> Iterator[Row]:
+        """A log's whole lines. A run that is live, or was killed, may have written only a part of its last."""
+        if not self._log(log).exists():
+            return
+        with self._log(log).open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") and line.strip() else []
+                except ValueError as error:
+                    raise PonderError(f"Line {number} of {file.name} is damaged: {error}") from error
 
-    def read(self, log: str) -> list[Row]:
-        with self._log(log).open(encoding="utf-8") as file:
-            return [json.loads(line) for line in file]
+    def reopen(self) -> None:
+        """Go on from every whole line of the samples."""
+        size = 0
+        if self._log("samples").exists():
+            with self._log("samples").open("rb") as file:
+                size = sum(len(line) for line in file if line.endswith(b"\n"))
+        self.rewind({"samples": size})
 
     def sizes(self) -> dict[str, int]:
         return {log: self._log(log).stat().st_size for log in LOGS}
@@ -155,29 +173,3 @@ def _plain(settings: Settings) -> Row:
         return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
 
     return dict(json.loads(json.dumps(settings.model_dump(exclude_none=True), default=name)))
-
-
-def _group_row(group: Group) -> Row:
-    samples = [
-        {
-            "response": reply.text,
-            "answer": score.answer,
-            "correct": score.correct,
-            "reward": score.reward,
-            "rewards": score.parts,
-            "stop": trace.stop,
-            "completion_tokens": len(trace.tokens),
-            "token_ids": trace.tokens,
-            "forced": [place for place, forced in enumerate(trace.forced) if forced],
-        }
-        for trace, reply, score in zip(group.traces, group.replies, group.scores, strict=True)
-    ]
-    problem, prompt = group.problem, group.traces[0].prompt
-    return {
-        "id": problem.id,
-        "messages": problem.messages,
-        "gold": problem.gold,
-        "prompt_tokens": len(prompt),
-        "prompt_ids": prompt,
-        "samples": samples,
-    }

@@ -1,87 +1,29 @@
 """Every command's settings. Flags, TOML keys and keyword arguments all come from these classes."""
 
-import os
-import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field, model_validator
 
-from ponder.core.errors import PonderError, suggest
-
-DEFAULT_RANK = 16
-# These win over a file or folder of the same name, which ./name still reaches.
-NAMES = ("arithmetic", "word-problems", "countdown", "letter-count", "auto", "chat", "plain")
-
-
-def _source(value: Any) -> Any:
-    """A name as it is; a path in full, so that two spellings of it are one setting."""
-    if value in NAMES:
-        return value
-    if isinstance(value, str | Path) and value and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
-        return str(Path(value).expanduser().resolve())
-    return str(value) if isinstance(value, Path) else value
-
-
-def _listed(value: Any) -> Any:
-    """One value, several, or several with commas between."""
-    values = value if isinstance(value, list | tuple) else [value]
-    return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
-
-
-def _pairs(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value
-    pairs = [str(pair).partition("=") for pair in _listed(value)]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError("write it as question=NAME,answer=NAME")
-    return {role.strip(): name.strip() for role, _, name in pairs}
-
-
-def _size(value: Any) -> int:
-    """Bytes, from a number of them or from a size with a unit."""
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=\d)\s*([gm])$", r"\1b", str(value))))
-    except ValidationError:
-        size = 0
-    if size < 10**6:
-        raise ValueError("write it with a unit, as 5GB or 4.5GiB")
-    return size
-
-
-Size = Annotated[int, BeforeValidator(_size)]
-Recompute = Literal["none", "cheap", "layers"]
-Source = Annotated[str, BeforeValidator(_source), Field(min_length=1)]
-Columns = Annotated[dict[str, str], BeforeValidator(_pairs)]
-Rank = Annotated[int, BeforeValidator(lambda value: DEFAULT_RANK if value is True else value)]
-RewardSpecs = Annotated[list[str | Callable[..., Any]], BeforeValidator(_listed)]
-Weights = Annotated[list[float], BeforeValidator(_listed)]
-Trackers = Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)]
-Folder = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    def __init__(self, /, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as invalid:
-            raise PonderError(" ".join(dict.fromkeys(map(self._explain, invalid.errors())))) from None
-
-    @classmethod
-    def _explain(cls, error: Any) -> str:
-        name = str(error["loc"][0])
-        if error["type"] == "extra_forbidden":
-            return f"Unknown setting {name!r}.{suggest(name, cls.model_fields)}"
-        if error["type"] == "missing":
-            return f"{flag(name)} is required."
-        return f"{flag(name)} cannot be {error['input']!r}: {error['msg'].removeprefix('Value error, ')}."
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+from ponder.core.errors import PonderError
+from ponder.core.fields import (
+    Columns,
+    Counts,
+    Delimiters,
+    Folder,
+    Rank,
+    Recompute,
+    RewardSpecs,
+    Settings,
+    Size,
+    Source,
+    Sources,
+    Trackers,
+    Url,
+    Weights,
+    source,
+)
+from ponder.core.records import DELIMITERS, Style
 
 
 class Reading(Settings):
@@ -91,15 +33,11 @@ class Reading(Settings):
     """Leave out rows that cannot be read, and list them, instead of stopping."""
 
 
-class Job(Reading):
+class Running(Settings):
     """What every command that runs a model takes."""
 
     model: Source
     """A Hub id, a model folder or a run folder."""
-    data: Source
-    """A built-in task (arithmetic, word-problems, countdown, letter-count), a file or a Hub id."""
-    out: Folder
-    """The run folder. The same command on the same folder resumes."""
     seed: int = 0
     """Decides the problems' order and every sample."""
     template: Source = "auto"
@@ -107,7 +45,7 @@ class Job(Reading):
     system: str | None = None
     """A system message for problems that have none."""
     max_tokens: int | None = Field(default=None, ge=1)
-    """The longest reply that is sampled. [default: 256, or 1024 on CUDA]"""
+    """The longest reply or, under a budget, the longest answer after thinking. [default: 256, or 1024 on CUDA]"""
     max_prompt_tokens: int = Field(default=2048, ge=1)
     """Problems with longer prompts are left out and counted, never cut."""
     device: str | None = None
@@ -122,7 +60,61 @@ class Job(Reading):
     """Memory for sampling: keys, values and, on a CPU, packed weights. [default: planned]"""
 
 
+class Job(Running, Reading):
+    out: Folder
+    """The run folder. The same command on the same folder resumes."""
+    instruction: str | None = None
+    """Text to add after every question, such as a request to box the answer."""
+
+
+class Thinking(Settings):
+    """How a budget is kept."""
+
+    min_thinking: int = Field(default=0, ge=0)
+    """A floor under the budget: an attempt to stop before so many tokens is replaced with --extension."""
+    thinking: Style = "auto"
+    """forcing (s1) limits what is between the delimiters, window (Z1) the whole reply. auto follows the model."""
+    closing: str | None = None
+    """What is forced when thinking is cut. [default: "The answer is"; in a window, Z1's hint]"""
+    extension: str = Field(default="Wait", min_length=1)
+    """What is forced to make thinking go on."""
+
+
+class Asking(Running, Thinking):
+    """What the commands that only sample take. Their model may be on a server."""
+
+    model: Folder = ""
+    """A Hub id, a model folder or a run folder; with --url, the server's name for it if it has several."""
+    temperature: float = Field(default=0.6, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+    scorer: str | Callable[..., Any] | None = None
+    """my.py:fn, called as a reward function is. It picks the best of several samples."""
+    delimiters: Delimiters = DELIMITERS
+    """What opens and what closes thinking, as OPEN,CLOSE."""
+    url: Url | None = None
+    """An OpenAI-compatible server to sample from. Its key is read from PONDER_API_KEY."""
+    tokenizer: Source | None = None
+    """With --url and a budget: a Hub id or folder with the model's tokenizer. [default: the model's name]"""
+    concurrency: int = Field(default=16, ge=1, le=1024)
+    """With --url: requests at a time."""
+    retries: int = Field(default=5, ge=0)
+    """With --url: how often a request that fails is repeated."""
+    timeout: float = Field(default=1800, gt=0)
+    """With --url: seconds to wait for a silent server."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _locate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not (values.get("url") or values.get("model")):
+            raise PonderError("--model is required, unless --url names a server.")
+        return values if values.get("url") else values | {"model": source(values["model"])}
+
+
 class Training(Job):
+    data: Source
+    """A built-in task (arithmetic, word-problems, countdown, letter-count), a benchmark, a file or a Hub id."""
     lr: float | None = Field(default=None, gt=0)
     """AdamW's learning rate. [default: by the model's size; 10 times higher with --lora]"""
     lora: Rank = Field(default=0, ge=0)
@@ -155,13 +147,15 @@ class Training(Job):
             raise PonderError("Weights in 4 bits cannot be trained. Add --lora to --quantize.")
 
 
-class GrpoSettings(Training):
+class GrpoSettings(Training, Thinking):
     steps: int = Field(default=100, ge=1)
     """How many rollouts to learn from. Raise it to extend a run."""
     prompts_per_step: int | None = Field(default=None, ge=1)
     """Problems in each step. [default: 4, or 16 on CUDA]"""
     group_size: int = Field(default=8, ge=2)
     """Replies sampled for each problem."""
+    budgets: Counts = Field(default=[])
+    """The most tokens of thinking. Of several, as 0,64,256, each group draws one."""
     temperature: float = Field(default=1.0, gt=0)
     """The temperature of rollouts."""
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -201,18 +195,42 @@ class SftSettings(Training):
     """cosine warms up over the first 5% of steps, then falls to a tenth."""
 
 
-class EvalSettings(Job):
-    out: Folder
-    """The folder for the replies and the result."""
+class EvalSettings(Asking, Job):
+    data: Sources
+    """Benchmarks (such as gsm8k,math500,aime24), built-in tasks, files or Hub ids. Several also get their mean."""
+    budgets: Counts = Field(default=[])
+    """The most tokens of thinking, as 0,64,256. Add more to extend a run. [default: no budget]"""
+    samples: int = Field(default=1, ge=1)
+    """Replies to each problem. Raise it to extend a run."""
     limit: int | None = Field(default=None, ge=1)
-    """Use only the first so many problems."""
-    temperature: float = Field(default=0.6, ge=0)
-    """0 is greedy."""
+    """Use only the first so many problems of each set."""
+
+
+class AskSettings(Asking):
+    question: str | None = None
+    """With none, the command is a chat."""
+    budget: int | None = Field(default=None, ge=0)
+    """The most tokens of thinking. [default: 1024, or 4096 on CUDA; none with --url]"""
+    votes: int = Field(default=1, ge=1)
+    """The most samples to choose an answer from."""
+    vote: Literal["settled", "majority", "weighted"] = "settled"
+    """settled is a majority that stops once its outcome is clear; weighted counts each sample by its confidence."""
 
 
 class GradeSettings(Reading):
     file: Source
     """Problems with a gold answer and a response column."""
+    scorer: str | Callable[..., Any] | None = None
+    """my.py:fn, called as a reward function is. It picks the best of several replies to a problem."""
+
+
+class ReportSettings(Settings):
+    runs: Sources
+    """Run folders. Several are compared with the first."""
+    out: Folder | None = None
+    """The HTML file. [default: report.html in the run's folder; for several runs, comparison.html here]"""
+    charts: Literal["png", "svg"] | None = None
+    """Also save each chart in this format, beside the report."""
 
 
 class DemoSettings(Settings):

@@ -1,6 +1,5 @@
 """Figures over groups of graded replies."""
 
-import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -13,14 +12,6 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def wilson(share: float, count: int, z: float = 1.959964) -> tuple[float, float]:
-    """The 95% interval of a share of `count` trials. Unlike the normal one, it holds on small sets."""
-    centre = share + z * z / (2 * count)
-    spread = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    scale = 1 + z * z / count
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-
-
 def describe(groups: Sequence[Group]) -> dict[str, float | None]:
     scores = [score for group in groups for score in group.scores]
     traces = [trace for group in groups for trace in group.traces]
@@ -30,5 +21,7 @@ def describe(groups: Sequence[Group]) -> dict[str, float | None]:
         **{f"reward/{name}": mean(score.parts[name] for score in scores) for name in scores[0].parts},
         "unscored": sum(score.reward is None for score in scores),
         "completion_tokens": mean(len(trace.tokens) for trace in traces),
+        "thinking_tokens": mean(trace.thinking for trace in traces),
         "truncated": mean(trace.stop == "length" for trace in traces),
+        "forced": mean(trace.closed is not None for trace in traces),
     }

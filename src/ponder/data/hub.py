@@ -85,9 +85,11 @@ def _explain(name: str, error: Exception) -> str:
     if "Config" in cause:
         choices = str(error).partition("\nExample")[0].replace("\n", " ").rstrip(".")
         return f"{choices}. Name one as in {name}:CONFIG."
+    if "gated" in cause:
+        return f"{name} is gated. Accept its terms at huggingface.co/datasets/{name}, then run `hf auth login`."
     if Path(name).is_dir():
         return f"this folder is not a data set ({cause}). Name a file inside it."
     return (
-        f"there is no such file, and the Hub did not supply it ({cause}). Check the name and the connection; "
+        f"there is no such file, and the Hub did not supply {name} ({cause}). Check the name and the connection; "
         "a gated or private data set needs `hf auth login`."
     )

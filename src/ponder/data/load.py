@@ -12,6 +12,7 @@ from typing import Literal
 
 from ponder.core.errors import PonderError, suggest
 from ponder.core.records import Problem
+from ponder.data.benchmarks import BENCHMARKS, Benchmark, benchmark_named, with_shuffled_options
 from ponder.data.files import SUFFIXES, read_file
 from ponder.data.layout import Layout, Need, check_roles, find_layout, known_names
 from ponder.data.problems import ProblemReader
@@ -35,18 +36,21 @@ def load_problems(
     seed: int = 0,
     skip_bad_rows: bool = False,
 ) -> list[Problem]:
-    """The problems of a built-in task, a local file, a data set's folder or a Hub id.
+    """The problems of a built-in task, a benchmark, a local file, a data set's folder or a Hub id.
 
     `need` says what every row must have, and `columns` maps roles to column names where the usual
     ones are not used. `split` applies to sources that have splits and do not name one; `seed` applies
-    to built-in tasks. Whatever is wrong with the source raises one PonderError.
+    to built-in tasks and to options that are shuffled. Whatever is wrong with the source raises one PonderError.
     """
     chosen = check_roles(columns or {})
     try:
         name, *options = source.split(":")
         if name in TASKS and not Path(source).is_file():
             return _load_task(name, ":".join(options) or split, seed, need)
-        rows = _collect(_read(source, split, known_names(chosen)))
+        benchmark = None if Path(source).is_file() else benchmark_named(name)
+        known = known_names(chosen)
+        read = _read_benchmark(benchmark, options, split, known) if benchmark else _read(source, split, known)
+        rows = _collect(with_shuffled_options(read, seed))
         return _convert(source, rows, need, chosen, skip_bad_rows)
     except PonderError as error:
         raise PonderError(f"{source}: {error}") from None
@@ -63,6 +67,18 @@ def _load_task(name: str, split: str, seed: int, need: Collection[Need]) -> list
     return problems
 
 
+def _read_benchmark(benchmark: Benchmark, options: list[str], split: str, known: Collection[str]) -> Iterator[Row]:
+    from ponder.data.hub import read_hub
+
+    split = ":".join(options) or split
+    if split != "test" and not (split == "train" and benchmark.trains):
+        raise PonderError(
+            "this benchmark has test problems only. To train on them all the same, add :test to its name."
+        )
+    rows = read_hub(benchmark.hub_id, [benchmark.config, benchmark.test if split == "test" else split], split, known)
+    return filter(benchmark.keeps, rows)
+
+
 def _read(source: str, split: Split, known: Collection[str]) -> Iterator[Row]:
     path = _path(source)
     if source and path.exists() and not path.is_dir():
@@ -76,8 +92,8 @@ def _read(source: str, split: Split, known: Collection[str]) -> Iterator[Row]:
     if path.is_file():
         raise PonderError(f"a file has no configs or splits. Name it as {name}.")
     raise PonderError(
-        f"there is no such file or task.{suggest(name, TASKS) or _nearby(path)} Give a file, a Hub id "
-        f"such as openai/gsm8k:main, or one of the tasks {', '.join(TASKS)}."
+        f"there is no such file or task.{suggest(name.lower(), [*TASKS, *BENCHMARKS]) or _nearby(path)} Give a file, "
+        f"a Hub id such as openai/gsm8k:main, a task ({', '.join(TASKS)}) or a benchmark ({', '.join(BENCHMARKS)})."
     )
 
 

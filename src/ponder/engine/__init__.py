@@ -1,6 +1,7 @@
 """Rollouts from the trainer's own weights, in the same process."""
 
-from ponder.engine.rollout import Prompted, Scorer, prompt_all, roll_out
-from ponder.engine.scheduler import Engine, Request, Steer
+from ponder.engine.engine import Engine, Request, Steer
+from ponder.engine.local import Local
+from ponder.engine.rollout import Scorer, roll_out
 
-__all__ = ["Engine", "Prompted", "Request", "Scorer", "Steer", "prompt_all", "roll_out"]
+__all__ = ["Engine", "Local", "Request", "Scorer", "Steer", "roll_out"]

@@ -1,6 +1,6 @@
 """What the scheduler needs of a decoder, and the choice of the fastest one that is exact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -22,14 +22,19 @@ LONG = 1100  # tokens, which give each part of the attention kernel more than on
 class Decoder(Protocol):
     """A batch of rows, each with a history of tokens. Both ways of feeding it return states for the head."""
 
+    can_undo: bool
+
     def room(self, running: int) -> int:
         """How many more traces may start now."""
 
     def start(self, prompts: list[list[int]]) -> Tensor:
         """Add a row for each prompt."""
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        """Row i becomes row parents[i] and then tokens[i]. A row with children is its own parent, or leaves."""
+    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
+        """Row i becomes row parents[i], less its last undo[i] tokens, and then tokens[i].
+
+        A row with children is its own parent, or leaves.
+        """
 
     def clear(self) -> None:
         """Drop all rows."""

@@ -1,6 +1,8 @@
 """The fast decoder: keys and values in one bounded pool, with a slot for each running row."""
 
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ PREFILL_TOKENS = 2048  # in one pass, which bounds its activations
 
 class PooledDecoder:
     """Row i lives in slot i, so attention reads the pool in place."""
+
+    can_undo = True
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy = policy
@@ -41,12 +45,12 @@ class PooledDecoder:
             states += self._prefill(batch)
         return torch.stack(states)
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
         for row, parent in enumerate(parents):
             if row != parent:
                 used = self._span(self.lengths[parent])
                 self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
-        positions = [self.lengths[parent] for parent in parents]
+        positions = [self.lengths[parent] - back for parent, back in zip_longest(parents, undo, fillvalue=0)]
         self.lengths = [position + 1 for position in positions]
         return self._step(tokens, positions)
 

@@ -22,6 +22,11 @@ def draw(log_probs: Tensor, rows: Tensor, seeds: Tensor, places: Tensor) -> Tens
     return block * side + (blocks[rows, block] / noise[:, side:]).argmax(-1)
 
 
+def confidence(logits: Tensor) -> Tensor:
+    """DeepConf's: minus the mean log-probability of the 20 likeliest tokens. It is high where the model is sure."""
+    return logits.logsumexp(-1) - logits.topk(min(20, logits.shape[-1])).values.mean(-1)
+
+
 def _exponential(seeds: Tensor, places: Tensor, count: int) -> Tensor:
     """Exp(1) numbers from a hash of (seed, place, index): the same on every device, with no generator."""
     low = _mix((seeds & _LOW_32) ^ _mix(places + 1))

@@ -1,6 +1,7 @@
 """The decoders for models that the pool cannot run: transformers' own cache, or no cache at all."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ponder.models.policy import Policy
 
 class StockDecoder:
     """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
+
+    can_undo = False  # a recurrent state cannot forget
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy, self.slots = policy, min(slots, 64)  # a batch's prompts are all computed in one pass
@@ -28,7 +31,7 @@ class StockDecoder:
         self.mask = self.policy.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         return self._feed([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
         if parents != list(range(len(self.mask))):
             self.cache.reorder_cache(self.policy.tensor(parents))
         self.mask = functional.pad(self.mask[parents], (0, 1), value=1)
@@ -54,6 +57,8 @@ class StockDecoder:
 class UncachedDecoder:
     """The last resort: every step runs each whole sequence again."""
 
+    can_undo = False
+
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy, self.slots = policy, slots
         self.rows: list[list[int]] = []
@@ -65,7 +70,7 @@ class UncachedDecoder:
         self.rows += prompts
         return self._last_states(prompts)
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
         self.rows = [[*self.rows[parent], token] for parent, token in zip(parents, tokens, strict=True)]
         return self._last_states(self.rows)
 

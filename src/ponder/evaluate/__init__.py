@@ -1,1 +1,1 @@
-"""Accuracy on held-out problems."""
+"""Accuracy, and how it grows with thinking and with samples."""

@@ -1,15 +1,17 @@
-"""Measuring a model: one reply to each problem, and the share that is right."""
+"""The measurement made during training: one reply to each problem, and the share that is right."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ponder.core.estimates import stated, wilson
 from ponder.core.events import log
-from ponder.core.records import THINK_CLOSE, THINK_OPEN, Group, Reply, Sampling
+from ponder.core.records import Group, Sampling
 from ponder.core.run import Row
 from ponder.core.seeds import derive_seed
-from ponder.core.statistics import describe, mean, wilson
-from ponder.engine import Engine, Prompted, Scorer, roll_out
-from ponder.models.chat import ChatFormat
+from ponder.core.statistics import describe
+from ponder.engine import Engine, Scorer, roll_out
+from ponder.thinking.budget import Budget
+from ponder.thinking.prompts import Prompted
 
 
 @dataclass(frozen=True)
@@ -21,37 +23,23 @@ class Evaluation:
     sampling: Sampling
     score: Scorer
     seed: int
+    budget: Budget | None = None
 
     def __call__(self, tick: Callable[[], None]) -> tuple[Row, list[Group]]:
-        groups = roll_out(
-            self.engine, self.problems, 1, self.sampling, self.score, derive_seed(self.seed, "eval"), tick
-        )
+        seed, budgets = derive_seed(self.seed, "eval"), [self.budget] if self.budget else []
+        groups = roll_out(self.engine, self.problems, 1, self.sampling, self.score, seed, tick, budgets)
         figures = describe(groups)
-        accuracy, graded = (
-            figures.pop("accuracy"),
-            sum(group.scores[0].correct is not None for group in groups),
-        )
-        low, high = (None, None) if accuracy is None else wilson(accuracy, graded)
+        graded = sum(group.scores[0].correct is not None for group in groups)
+        share = figures.pop("accuracy")
         result = {
-            "budget": None,
-            "accuracy": accuracy,
-            "ci_low": low,
-            "ci_high": high,
-            "thinking_tokens": mean(thinking_tokens(self.engine.policy.chat, group.replies[0]) for group in groups),
+            "budget": groups[0].budget,
+            **stated(None if share is None else wilson(share, graded)),
             "total_tokens": figures.pop("completion_tokens"),
             "problems": len(groups),
             **figures,
         }
         log.info(_line(result))
         return result, groups
-
-
-def thinking_tokens(chat: ChatFormat, reply: Reply) -> int:
-    """How many tokens a reply wrote until its thinking had closed, tags included."""
-    if THINK_CLOSE not in reply.text:
-        return len(reply.tokens) if reply.opened or THINK_OPEN in reply.text else 0
-    ends = range(1, len(reply.tokens) + 1)
-    return next(end for end in ends if THINK_CLOSE in chat.decode(reply.tokens[max(0, end - len(THINK_CLOSE)) : end]))
 
 
 def _line(result: Row) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ponder.core.errors import PonderError
-from ponder.core.records import THINK_CLOSE, THINK_OPEN, Message, Problem, Reply, Trace
+from ponder.core.records import DELIMITERS, THINK_CLOSE, THINK_OPEN, Message, Problem, Reply, Trace
+from ponder.models.pieces import Pieces
 
 ANSWER_CLOSE = "</answer>"
 PLAIN = (
@@ -27,10 +28,16 @@ class ChatFormat:
     """
 
     def __init__(
-        self, tokenizer: Any, template: str = "auto", system: str | None = None, eos: Iterable[int] = ()
+        self,
+        tokenizer: Any,
+        template: str = "auto",
+        system: str | None = None,
+        eos: Iterable[int] = (),
+        delimiters: tuple[str, str] = DELIMITERS,
     ) -> None:
         self.tokenizer = tokenizer
-        self.system = system
+        self.system, self.delimiters = system, delimiters
+        self._pieces = Pieces(tokenizer)
         if template == "chat" and not tokenizer.chat_template:
             raise PonderError("This model has no chat template. Use --template plain, or name a file.")
         if template not in ("auto", "chat") or not tokenizer.chat_template:
@@ -40,7 +47,7 @@ class ChatFormat:
             # This template shuts thinking off unless it is asked, so make asking its default.
             tokenizer.chat_template = _THINKING_ON + tokenizer.get_chat_template()
         tail = self._lead_in()
-        self.opens_thinking = tail.rfind(THINK_OPEN) > tail.rfind(THINK_CLOSE)
+        self.opens_thinking = tail.rfind(delimiters[0]) > tail.rfind(delimiters[1])
         self.end_id = self._end_of_turn()
         self.stop_ids = sorted({self.end_id, tokenizer.eos_token_id, *eos} - {None})
         # A base model does not know when its turn is over.
@@ -72,16 +79,20 @@ class ChatFormat:
             response = f"{THINK_OPEN}\n{response}"
         if prompt.endswith(":"):
             response = f" {response}"
+        return [*self.continuation(response, prompt), self.end_id]
+
+    def continuation(self, text: str, before: str = "0") -> list[int]:
         # Some tokenizers spell a word differently at the start of a text, so encode it in place if possible.
-        start, whole = self._encode(prompt), self._encode(prompt + response)
-        return [
-            *(whole[len(start) :] if whole[: len(start)] == start else self._encode(response)),
-            self.end_id,
-        ]
+        start, whole = self._encode(before), self._encode(before + text)
+        return whole[len(start) :] if whole[: len(start)] == start else self._encode(text)
 
     def reply(self, problem: Problem, trace: Trace) -> Reply:
-        text = self.decode(trace.tokens[:-1] if trace.stop == "eos" else trace.tokens)
-        return Reply(problem, text, trace.tokens, self.opens_thinking, trace.stop != "length")
+        text = with_usual_tags(self.decode(trace.tokens[:-1] if trace.stop == "eos" else trace.tokens), self.delimiters)
+        cut = len(with_usual_tags(self.decode(trace.tokens[: trace.answer_at]), self.delimiters))
+        return Reply(problem, text, trace.tokens, self.opens_thinking, trace.stop != "length", cut)
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token]
 
     def decode(self, tokens: list[int]) -> str:
         # Special tokens stay: in some vocabularies </think> is one.
@@ -114,6 +125,10 @@ class ChatFormat:
         if end is None:
             raise PonderError("Neither the template nor the tokenizer has a token that ends a reply.")
         return int(end)
+
+
+def with_usual_tags(text: str, delimiters: tuple[str, str]) -> str:
+    return text.replace(delimiters[1], THINK_CLOSE).replace(delimiters[0], THINK_OPEN)
 
 
 def _read_template(name: str) -> str:

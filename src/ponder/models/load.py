@@ -13,8 +13,10 @@ from transformers.utils.hub import cached_file
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
+from ponder.core.records import DELIMITERS
 from ponder.models import adapters, linear, memory, quantized, shortcuts
 from ponder.models.chat import ChatFormat
+from ponder.models.locate import locate
 from ponder.models.policy import Policy
 
 # Weights come from safetensors alone, and a model's own code is never run.
@@ -32,6 +34,7 @@ def load_policy(
     freeze_embeddings: bool = False,
     quantize: bool = False,
     seed: int = 0,
+    delimiters: tuple[str, str] = DELIMITERS,
     admit: Callable[[Any], None] = lambda skeleton: None,
 ) -> Policy:
     """With `lora` a rank, an adapter trains: the source's own, or else a new one. With 0, all weights do.
@@ -39,7 +42,7 @@ def load_policy(
     `admit` sees the model without its weights, and may refuse it.
     """
     transformers.logging.disable_progress_bar()
-    source = _locate(name)
+    source = locate(name)
     precision = getattr(torch, dtype)
     options = {"dtype": precision, **(quantized.loading_options(device, precision) if quantize else {})}
     try:
@@ -73,21 +76,7 @@ def load_policy(
 
     declared = [getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config)]
     eos = [token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-    return Policy(model, ChatFormat(tokenizer, template, system, eos))
-
-
-def _locate(name: str) -> str:
-    path = Path(name).expanduser()
-    if (path / "config.toml").is_file() and not (path / "config.json").is_file():
-        if not (path / "summary.json").is_file():
-            saved = f", or name {path / 'model'} for the model that it last wrote" if (path / "model").is_dir() else ""
-            raise PonderError(f"The run in {name} has not finished. Run its command again{saved}.")
-        path /= "model"
-    if path.is_dir():
-        return str(path.resolve())  # an adapter records this, and must find it from anywhere
-    if path.exists() or name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise PonderError(f"There is no model folder {name}.")
-    return name
+    return Policy(model, ChatFormat(tokenizer, template, system, eos, delimiters))
 
 
 def _read(source: str, options: dict[str, Any], admit: Callable[[Any], None]) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ponder.core.settings import Recompute
+from ponder.core.fields import Recompute
 from ponder.models.shortcuts import replaced
 
 _aten = torch.ops.aten

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ponder.core.settings import Recompute
+from ponder.core.fields import Recompute
 from ponder.models import memory
 from ponder.models.policy import Policy
 from ponder.models.recompute import layers, recomputing

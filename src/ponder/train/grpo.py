@@ -9,7 +9,9 @@ from ponder.core.run import Row
 from ponder.core.seeds import derive_seed
 from ponder.core.settings import GrpoSettings
 from ponder.core.statistics import describe, mean
-from ponder.engine import Engine, Prompted, roll_out
+from ponder.engine import Engine, roll_out
+from ponder.thinking.budget import Budget, Spelling, budgets_of, longest_reply
+from ponder.thinking.prompts import Prompted
 from ponder.train import diagnosis
 from ponder.train.loop import Halt, Tick
 from ponder.train.losses import teaches
@@ -28,7 +30,8 @@ class Grpo:
         self.settings, self.engine, self.problems, self.rewards = settings, engine, problems, rewards
         self.steps, self.prompts, self.lr = settings.steps, settings.prompts_per_step, settings.lr
         self.sampling = Sampling(settings.max_tokens, settings.temperature, settings.top_p, settings.top_k)
-        self.longest = longest_rollout(problems, settings.max_tokens)
+        self.budgets = budgets_of(settings, settings.budgets)
+        self.longest = longest_rollout(engine.policy.chat, problems, settings.max_tokens, self.budgets)
         engine.slots(self.longest)  # refuses now what could not be sampled later
 
         policy = engine.policy
@@ -39,11 +42,14 @@ class Grpo:
     def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
         settings = self.settings
         sampled = self._sample(number, 0, tick)
-        metrics: Row = describe(sampled) | {"teaching_groups": mean(map(_teaches, sampled))}
+        metrics: Row = describe(sampled) | {
+            "teaching_groups": mean(map(_teaches, sampled)),
+            "entropy": _entropy(sampled),
+        }
         metrics |= {f"logged/{name}": value for name, value in self.rewards.metrics.items()}
         if number == 1 and metrics["truncated"] >= 0.5:
             log.warning(
-                "%.0f%% of replies hit the length cap: consider a higher --max-tokens.",
+                "%.0f%% of replies hit the length cap: consider a higher --max-tokens, or a --budget.",
                 100 * metrics["truncated"],
             )
         for attempt in range(1, settings.resample + 1):
@@ -56,6 +62,7 @@ class Grpo:
         )
         metrics |= dict.fromkeys(("loss", "kl", "clipped", "sampler_gap", "grad_norm"))
         metrics |= {"teaching_replies": objective.teaching, "skipped_updates": 0}
+        metrics["tokens"] = sum(len(trace.tokens) for group in sampled for trace in group.traces)
         if objective.examples:
             if self.reference:
                 objective.compare_with(self.reference, tick)
@@ -82,11 +89,18 @@ class Grpo:
             score,
             derive_seed(seed, number),
             tick,
+            self.budgets,
         )
 
 
-def longest_rollout(problems: Sequence[Prompted], max_tokens: int) -> int:
-    return max(len(each.prompt) for each in problems) + max_tokens
+def longest_rollout(chat: Spelling, problems: Sequence[Prompted], max_tokens: int, budgets: Sequence[Budget]) -> int:
+    return max(len(each.prompt) for each in problems) + longest_reply(chat, max_tokens, next(iter(budgets), None))
+
+
+def _entropy(groups: Sequence[Group]) -> float | None:
+    """The mean surprise of the tokens that were drawn, which is an unbiased estimate of it."""
+    traces = [trace for group in groups for trace in group.traces]
+    return mean(-value for t in traces for value, forced in zip(t.logprobs, t.forced, strict=True) if not forced)
 
 
 def _teaches(group: Group) -> bool:

@@ -12,6 +12,7 @@ from ponder.core.events import Stepped, Working, log
 from ponder.core.interrupts import Interrupted, deferred_signals
 from ponder.core.records import Group
 from ponder.core.run import Row, RunFolder
+from ponder.core.samples import group_row
 from ponder.core.settings import Training
 from ponder.train import checkpoint
 from ponder.train.optimiser import Optimiser
@@ -49,8 +50,8 @@ class Loop:
     def __init__(self, method: Method, settings: Training, folder: RunFolder, evaluate: Evaluate | None) -> None:
         self.method, self.settings, self.folder, self.evaluate = method, settings, folder, evaluate
         self.step = checkpoint.restore(folder, method.optimiser)
-        self.history = folder.read("metrics")
-        self.evaluations = folder.read("evaluations")
+        self.history = list(folder.read("metrics"))
+        self.evaluations = list(folder.read("evaluations"))
         self.saved, self.saved_at = folder.sizes(), time.monotonic()
         self.eval_every = settings.eval_every or method.steps
         self.evaluation_seconds = 0.0
@@ -102,7 +103,7 @@ class Loop:
         metrics, groups = self.method.step(self.step + 1, tick)
         self.step += 1
         self.history.append({"step": self.step, "seconds": time.monotonic() - began, **metrics})
-        self.folder.append_groups(groups, "train", self.step)
+        self.folder.append("samples", (group_row(group, "train", self.step) for group in groups))
         self.folder.append("metrics", self.history[-1:])
         track(self.step, self.history[-1])
 
@@ -119,7 +120,7 @@ class Loop:
         result, groups = self.evaluate(tick)
         self.evaluation_seconds = time.monotonic() - began
         self.evaluations.append({"step": self.step, **result})
-        self.folder.append_groups(groups, "eval", self.step)
+        self.folder.append("samples", (group_row(group, "eval", self.step) for group in groups))
         self.folder.append("evaluations", self.evaluations[-1:])
         track(self.step, {f"eval/{name}": value for name, value in result.items()})
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ponder.core.events import log
+from ponder.core.fields import Recompute
 from ponder.core.records import Sampling
-from ponder.core.settings import Recompute
 from ponder.models import memory
 from ponder.models.head import chosen_log_probs
 from ponder.models.policy import Policy

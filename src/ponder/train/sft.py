@@ -54,6 +54,7 @@ class Sft:
             "reward": None,
             "accuracy": None,
             "completion_tokens": tokens / len(examples),
+            "tokens": tokens,
             "loss": loss if math.isfinite(loss) else None,
             "lr": lr,
             "grad_norm": norm,

@@ -33,13 +33,30 @@ def judge(reply: Reply) -> Verdict:
     problem, answer = reply.problem, None
     try:
         gold = _gold(problem)
-        answer = committed(reply.text, _form(problem, gold), reply.opened, reply.finished)
+        answer = _committed(reply, _form(problem, gold))
         if gold is None:
             return Verdict(None, answer)
         return Verdict(answer is not None and _is_right(answer, gold, problem), answer)
     except Exception as error:  # one odd reply must not end a run, nor be taught as a wrong one
         _log.warning("A reply to problem %r could not be checked: %r", problem.id, error)
         return Verdict(None, answer)
+
+
+def answer_of(reply: Reply) -> str | None:
+    """What a reply commits to, with no gold to say what kind of answer is wanted."""
+    return judge(reply).answer or _committed(reply, Form.WORDS)
+
+
+def equivalent(one: str, other: str) -> bool:
+    """Whether each of two answers would be right if the other were the gold. It never waits for SymPy."""
+    try:
+        return same(one, other, deep=False) and same(other, one, deep=False)
+    except Exception:  # as in `judge`; the two then count as different answers
+        return False
+
+
+def _committed(reply: Reply, form: Form) -> str | None:
+    return committed(reply.text[reply.cut :], form, reply.opened and not reply.cut, reply.finished)
 
 
 def _gold(problem: Problem) -> str | None:

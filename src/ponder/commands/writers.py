@@ -1,0 +1,41 @@
+"""The model that evaluation and chat sample from: here, or on a server."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ponder.core.records import Sampling
+from ponder.core.run import Row
+from ponder.core.settings import Asking
+from ponder.thinking.sweep import Writer
+
+A = TypeVar("A", bound=Asking)
+
+REMOTE_MAX_TOKENS = 1024
+
+
+def with_defaults(settings: A) -> A:
+    if settings.url:
+        return settings.model_copy(update={"max_tokens": settings.max_tokens or REMOTE_MAX_TOKENS})
+    from ponder.commands import setup
+
+    return setup.for_device(settings)
+
+
+@contextmanager
+def open_writer(settings: A, earlier: Row, *, budgeted: bool, confidence: bool) -> Iterator[tuple[A, Writer]]:
+    """The settings as they were resolved, and their model. `earlier` are those of a run that is being resumed."""
+    assert settings.max_tokens
+    sampling = Sampling(settings.max_tokens, settings.temperature, settings.top_p, confidence=confidence)
+    if settings.url:
+        from ponder.remote import connect
+
+        with connect(settings, sampling, budgeted=budgeted) as server:
+            yield settings.model_copy(update={"model": server.model}), server
+        return
+    from ponder.commands import setup
+    from ponder.engine import Local
+
+    with setup.within_memory(settings):
+        settings, engine = setup.start_engine(settings, setup.load(settings), earlier)
+        yield settings, Local(engine, sampling, settings.max_prompt_tokens)

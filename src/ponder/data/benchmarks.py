@@ -1,0 +1,73 @@
+"""Public benchmarks by name: where each lies on the Hub, and what its rows need."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from string import ascii_uppercase
+
+from ponder.core.seeds import derive_seed
+from ponder.data.cells import as_text
+from ponder.data.rows import Row, is_blank, plain_name
+
+STEM = frozenset(
+    {
+        *("abstract_algebra", "astronomy", "computer_security", "conceptual_physics", "electrical_engineering"),
+        *("elementary_mathematics", "machine_learning", "high_school_statistics"),
+        *(
+            f"{level}_{subject}"
+            for level in ("college", "high_school")
+            for subject in ("biology", "chemistry", "computer_science", "mathematics", "physics")
+        ),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    hub_id: str
+    config: str = ""
+    test: str = "train"  # the split that holds the test problems; many sets have just one, under this name
+    trains: bool = False
+    subjects: frozenset[str] | None = None
+
+    def keeps(self, row: Row) -> bool:
+        return self.subjects is None or row.cells.get("subject") in self.subjects
+
+
+BENCHMARKS = {
+    "gsm8k": Benchmark("openai/gsm8k", "main", "test", trains=True),
+    "math500": Benchmark("HuggingFaceH4/MATH-500", test="test"),
+    "aime24": Benchmark("HuggingFaceH4/aime_2024"),
+    "aime25": Benchmark("yentinglin/aime_2025", "default"),
+    "amc23": Benchmark("knoveleng/AMC-23"),
+    "olympiadbench": Benchmark("Hothan/OlympiadBench", "OE_TO_maths_en_COMP"),
+    "minerva": Benchmark("knoveleng/Minerva-Math"),
+    "gpqa-diamond": Benchmark("Idavidrein/gpqa", "gpqa_diamond"),
+    "mmlu-stem": Benchmark("cais/mmlu", "all", "test", subjects=STEM),
+}
+
+
+def benchmark_named(name: str) -> Benchmark | None:
+    """MATH-500, math_500 and math500 are one name."""
+    return next((each for known, each in BENCHMARKS.items() if plain_name(known) == plain_name(name)), None)
+
+
+def with_shuffled_options(rows: Iterable[Row], seed: int) -> Iterator[Row]:
+    """GPQA stores the correct option apart from the others. Such a row gets `choices`, and a letter as its `gold`."""
+    for row in rows:
+        cells = {plain_name(name): value for name, value in row.cells.items()}
+        wrong = [value for name, value in sorted(cells.items()) if re.fullmatch(r"incorrectanswer\d", name)]
+        if not wrong or is_blank(cells.get("correctanswer")):
+            yield row
+            continue
+        try:
+            options = [text for text in map(as_text, [cells["correctanswer"], *wrong]) if text]
+            order = random.Random(derive_seed(seed, as_text(cells.get("question")), *options)).sample(
+                range(len(options)), len(options)
+            )
+        except ValueError as error:
+            yield replace(row, fault=f"its question or an option cannot be read: {error}")
+            continue
+        choices = [options[index] for index in order]
+        yield replace(row, cells=row.cells | {"choices": choices, "gold": ascii_uppercase[order.index(0)]})

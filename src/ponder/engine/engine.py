@@ -1,0 +1,124 @@
+"""The engine: it sizes KV memory, draws tokens, and leaves the order of the work to the scheduler."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from ponder.core.errors import PonderError
+from ponder.core.events import log
+from ponder.core.records import Sampling, Trace
+from ponder.engine.decoders import choose_decoder, packs_exactly
+from ponder.engine.lookups import LookupDecoder, whole_pages
+from ponder.engine.sampler import confidence, draw
+from ponder.engine.scheduler import Tick, schedule
+from ponder.models import linear, memory, sizes
+from ponder.models.attention import working_dtype
+from ponder.models.head import log_probs
+from ponder.models.policy import Policy
+from ponder.models.shortcuts import Forwards, replaced
+from ponder.thinking.budget import Budget, longest_reply
+from ponder.thinking.sweep import Sweep
+
+MAX_ROWS = 256
+
+# Sees a trace so far and the token just drawn for it. Returns a token to force in its place, or None.
+Steer = Callable[[Trace, int], int | None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and a seed for each trace wanted of it."""
+
+    prompt: list[int]
+    seeds: Sequence[int]
+    budget: Budget | None = None
+
+
+class Engine:
+    def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
+        self.policy = policy
+        self.kv_bytes = kv_bytes or memory.total(policy.device) // 4
+        self.decoder_kind = choose_decoder(policy)
+        width = working_dtype(policy.core.get_input_embeddings().weight).itemsize
+        self._token_bytes = sizes.keys_and_values(policy.config) * width
+
+    def slots(self, length: int) -> int:
+        """How many sequences of this length fit in KV memory at once."""
+        needed = self._slot_bytes(length)
+        if needed > self.kv_bytes:
+            raise PonderError(
+                f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
+                f"limit is {self.kv_bytes / 1e9:.2g} GB. Lower --max-tokens, or allow more with --memory or --kv-gb."
+            )
+        return int(min(self.kv_bytes // needed, MAX_ROWS))
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, steer: Steer | None = None, tick: Tick = lambda: None
+    ) -> list[list[Trace]]:
+        """The traces of each request. `tick` is called between steps, and may raise to abandon the work."""
+        groups = [
+            [Sweep(each.prompt, seed, [each.budget], self.policy.chat, sampling.max_tokens) for seed in each.seeds]
+            for each in requests
+        ]
+        self.run([sweep for group in groups for sweep in group], sampling, steer, tick)
+        return [[sweep.traces[0] for sweep in group] for group in groups]
+
+    def run(
+        self,
+        sweeps: Sequence[Sweep],
+        sampling: Sampling,
+        steer: Steer | None = None,
+        tick: Tick = lambda: None,
+        done: Callable[[Sweep], None] = lambda sweep: None,
+    ) -> None:
+        """Write every sweep to its end. Each takes one slot, however many budgets it has."""
+        budgets = {sweep.budgets[0] for sweep in sweeps}
+        length = max((longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets), default=0)
+        length += max((len(sweep.prompt) for sweep in sweeps), default=0)
+        extend = partial(self._draw, sampling, steer)
+        while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
+            slots = min(self.slots(length), len(sweeps))
+            try:
+                with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * self._slot_bytes(length))):
+                    return schedule(self.decoder_kind(self.policy, slots, length), sweeps, extend, tick, done)
+            except RuntimeError as error:
+                if not memory.is_exhausted(error) or slots <= 1:
+                    raise
+            # Every trace has its own seed, so fewer at a time give the same ones.
+            self.kv_bytes = slots // 2 * self._slot_bytes(length)
+            log.warning("Memory ran out, so sampling goes on with %d traces at a time.", slots // 2)
+        return None
+
+    def _slot_bytes(self, length: int) -> int:
+        return (whole_pages(length) if self.decoder_kind is LookupDecoder else length) * self._token_bytes
+
+    def _packed(self, spare: int) -> Forwards:
+        fits = 0 < linear.packed_bytes(self.policy.core) <= spare
+        return linear.packed(self.policy.core) if fits and self._packs_exactly else {}
+
+    @cached_property
+    def _packs_exactly(self) -> bool:
+        # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.
+        return torch.backends.mkldnn.is_available() and packs_exactly(self.policy, self.decoder_kind)
+
+    def _draw(self, sampling: Sampling, steer: Steer | None, rows: list[list[Sweep]], states: Tensor) -> None:
+        """Give each of these sweeps its next token."""
+        running = [(index, sweep) for index, row in enumerate(rows) for sweep in row]
+        owners, seeds, places = self.policy.tensor([(i, each.seed, each.draft.known) for i, each in running]).T
+        logits = self.policy.head(states)
+        distribution = log_probs(logits, sampling)
+        drawn = draw(distribution, owners, seeds, places) if sampling.temperature else distribution.argmax(-1)[owners]
+        drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
+        sureness = confidence(logits)[owners].tolist() if sampling.confidence else [None] * len(running)
+        chances = distribution[owners, drawn].tolist()  # the one place in a step that waits for a GPU
+        if not math.isfinite(sum(chances)):
+            raise PonderError("The model's logits are not finite. Try --dtype float32, or a lower --lr.")
+        for (_, sweep), token, chance, sure in zip(running, drawn.tolist(), chances, sureness, strict=True):
+            if steer and (forced := steer(sweep.draft.trace, token)) is not None:
+                sweep.draft.take(forced, forced=True)
+            else:
+                sweep.draft.take(token, chance, sure)

@@ -1,0 +1,106 @@
+"""What both endpoints share: sampling settings, many requests at once, and telling one model from another."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Any, ClassVar
+
+from ponder.core.errors import Unanswered
+from ponder.core.records import Problem, Reply, Sampling, Trace
+from ponder.core.run import Row
+from ponder.remote.chunks import Chunk, read_event, read_whole
+from ponder.remote.client import Client
+from ponder.thinking.sweep import Done, Order, Show
+
+IN_A_ROW = 5  # failed orders, after which the rest are not tried
+PROBE_TOKENS = 8
+NEAR = 0.1  # nats; batching alone moves a log-probability by less
+# Servers fill what a request leaves open from defaults of their own, and strip tags that are special tokens.
+PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "skip_special_tokens": False}
+
+
+@dataclass
+class Server(ABC):
+    client: Client
+    model: str
+    listing: Row
+    sampling: Sampling
+    concurrency: int
+    path: ClassVar[str]
+    ask_for_logprobs: ClassVar[Row]
+
+    def __post_init__(self) -> None:
+        self.extras: Row = dict(PLAIN_SAMPLING)
+        self.logprobs = self.ask_for_logprobs
+        self.probed = Chunk()
+
+    @property
+    def context(self) -> int | None:
+        return self.listing.get("max_model_len")
+
+    @abstractmethod
+    def prompt(self, problem: Problem) -> Row:
+        """The part of a request that asks the question."""
+
+    @abstractmethod
+    def write_one(self, order: Order, show: Show | None) -> list[tuple[Trace, Reply]]: ...
+
+    def probe(self, problem: Problem) -> None:
+        """Find which optional fields the server takes, with a short greedy reply that also identifies its weights."""
+        body = {"model": self.model, **self.prompt(problem), "max_tokens": PROBE_TOKENS, "temperature": 0}
+        choices = [(extras, logprobs) for extras in (self.extras, {}) for logprobs in (self.logprobs, {})]
+        for extras, logprobs in choices:
+            self.extras, self.logprobs = extras, logprobs
+            try:
+                [self.probed] = self.client.call(self.path, body | self.extras | self.logprobs, read_whole)
+                return
+            except Unanswered as error:
+                if error.status not in (400, 422) or not (self.extras or self.logprobs):
+                    raise
+
+    def request(self, prompt: Row, max_tokens: int, seed: int, stream: bool) -> Generator[Chunk, None, None]:
+        body: dict[str, Any] = {"model": self.model, **prompt, "max_tokens": max_tokens, "seed": seed % 2**31}
+        body |= {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p, **self.extras}
+        body |= self.logprobs if self.sampling.confidence else {}
+        body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        finished = False
+        for chunk in self.client.call(self.path, body, read_event if stream else read_whole):
+            finished |= bool(chunk.finish)
+            yield chunk
+        if not finished:
+            raise Unanswered(f"{self.client.url}{self.path} broke off its reply")
+
+    def write(self, orders: Sequence[Order], done: Done, show: Show | None = None) -> None:
+        def attempt(place: int) -> tuple[int, list[tuple[Trace, Reply]] | Unanswered]:
+            try:
+                return place, self.write_one(orders[place], None if place else show)
+            except Unanswered as error:
+                return place, error
+
+        failures, answered, in_a_row = [], 0, 0
+        # Its threads are daemons, so Ctrl-C does not wait for requests that are under way.
+        with ThreadPool(max(1, min(self.concurrency, len(orders)))) as pool:
+            for place, result in pool.imap_unordered(attempt, range(len(orders))):
+                if isinstance(result, Unanswered):
+                    failures.append(result)
+                    if (in_a_row := in_a_row + 1) == IN_A_ROW:
+                        break
+                else:
+                    done(place, result)
+                    answered, in_a_row = answered + 1, 0
+        if failures:
+            raise Unanswered(f"{failures[0]}\n{len(orders) - answered} of {len(orders)} replies are missing.")
+
+    def fingerprint(self, earlier: str | None) -> str:
+        """A server shows no weights, so this is its description of the model, and how the probe came out."""
+        about = [self.listing.get(key) for key in ("id", "root", "parent")]
+        chances = [round(max(each), 3) for each in self.probed.likeliest if each]
+        now = [about, self.probed.reasoning + self.probed.text, chances]
+        if earlier and (then := json.loads(earlier))[0] == about:
+            # Rounding can turn a near tie into other text, after which nothing compares but the first token.
+            pairs = list(zip(then[2], chances, strict=False))[: None if then[1] == now[1] else 1]
+            if (pairs or then[1] == now[1]) and all(abs(a - b) <= NEAR for a, b in pairs):
+                return earlier
+        return json.dumps(now)

@@ -1,0 +1,1 @@
+"""Budgets and voting. Nothing here runs a model or imports torch."""
