@@ -163,7 +163,7 @@ def test_grpo_draws_a_budget_for_each_group_and_grades_what_overruns(reasoner, t
 
 
 def test_grade_gives_the_same_statistics_as_eval(settings, tmp_path):
-    [result] = ponder.eval(**settings, samples=4, temperature=1.5, budget=30)["results"]
+    [result] = ponder.eval(**settings, samples=4, temperature=1.5, budget=30, thinking="forcing")["results"]
     lines = [
         {
             "question": row["messages"][0]["content"],

@@ -81,7 +81,10 @@ class Engine:
         length += max((len(sweep.prompt) for sweep in sweeps), default=0)
         extend = partial(self._draw, sampling, steer)
         while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
-            slots = min(self.slots(length), len(sweeps))
+            # Packed weights are worth up to a quarter of the slots.
+            packing = -(-linear.packed_bytes(self.policy.core) // self._slot_bytes(length))
+            slots = self.kv_bytes // self._slot_bytes(length)
+            slots = min(slots - packing * (4 * packing <= slots), self.slots(length), len(sweeps))
             try:
                 with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * self._slot_bytes(length))):
                     return schedule(self.decoder_kind(self.policy, slots, length), sweeps, extend, tick, done)

@@ -12,6 +12,7 @@ class Chunk:
     finish: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     likeliest: list[list[float]] = field(default_factory=list)  # for each token, the highest log-probabilities
+    ids: list[int] = field(default_factory=list)  # if the server gives them
 
     @property
     def confidences(self) -> list[float | None]:
@@ -35,7 +36,9 @@ def read_event(event: Any) -> Chunk:
     # Chat lists tokens as objects. For completions, vLLM and SGLang give a mapping for each token.
     tops = [[top["logprob"] for top in each.get("top_logprobs") or ()] for each in chances.get("content") or ()]
     tops = tops or [list((each or {}).values()) for each in chances.get("top_logprobs") or ()]
-    return Chunk(text, reasoning, finish, usage, [[float(v) for v in each if v is not None] for each in tops])
+    likeliest = [[float(value) for value in each if value is not None] for each in tops]
+    ids = choice.get("token_ids") or [each["id"] for each in chances.get("content") or () if "id" in each]
+    return Chunk(text, reasoning, finish, usage, likeliest, list(map(int, ids)))
 
 
 def read_whole(response: Any) -> Chunk:

@@ -1,6 +1,6 @@
 """Replies from /completions, under the same budgets as the engine's.
 
-What the server writes is tokenised here and given to the same draft. Where that steps in, a new request goes on.
+The server's tokens, or else its text tokenised here, go to the same draft. Where that steps in, a new request goes on.
 """
 
 from collections.abc import Sequence
@@ -38,8 +38,12 @@ class Completing(Server):
         prompted = prompt_all(self.chat, self.context, problems, self.max_prompt, longest, budget)
         return [each.problem for each in prompted]
 
+    def for_ids(self) -> Row:
+        return {"logprobs": 1} if self.logprobs else {}  # llama.cpp gives ids with these alone
+
     def probe(self, problem: Problem) -> None:
-        self.extras |= {"preserved_tokens": list(self.chat.delimiters)}  # llama.cpp's way to keep special tokens
+        # llama.cpp's way to keep special tokens, and vLLM's to give ids.
+        self.extras |= {"preserved_tokens": list(self.chat.delimiters), "return_token_ids": True}
         try:
             super().probe(problem)
             text = self.chat.render(problem.messages)
@@ -83,7 +87,9 @@ class Completing(Server):
     def _feed(self, draft: Draft, chunk: Chunk) -> bool:
         """Whether the draft took all of it as it is."""
         cut = chunk.finish == "length"
-        tokens = self.chat.continuation(chunk.text.removesuffix("\ufffd") if cut else chunk.text)
+        tokens = chunk.ids[:-1] if chunk.ids and chunk.ids[-1] in self.chat.stop_ids else list(chunk.ids)
+        if b"".join(map(self.chat.piece, tokens)) != chunk.text.encode():
+            tokens = self.chat.continuation(chunk.text.removesuffix("\ufffd") if cut else chunk.text)
         tokens += [self.chat.end_id] if chunk.finish and not cut else []
-        sure = chunk.confidences or [None]
+        sure = chunk.confidences if self.sampling.confidence and chunk.likeliest else [None]
         return all(draft.take(token, 0.0, sure[place * len(sure) // len(tokens)]) for place, token in enumerate(tokens))

@@ -47,6 +47,10 @@ class Server(ABC):
     @abstractmethod
     def write_one(self, order: Order, show: Show | None) -> list[tuple[Trace, Reply]]: ...
 
+    def for_ids(self) -> Row:
+        """What else a request needs, so that its reply names its tokens."""
+        return {}
+
     def probe(self, problem: Problem) -> None:
         """Find which optional fields the server takes, with a short greedy reply that also identifies its weights."""
         body = {"model": self.model, **self.prompt(problem), "max_tokens": PROBE_TOKENS, "temperature": 0}
@@ -63,7 +67,7 @@ class Server(ABC):
     def request(self, prompt: Row, max_tokens: int, seed: int, stream: bool) -> Generator[Chunk, None, None]:
         body: dict[str, Any] = {"model": self.model, **prompt, "max_tokens": max_tokens, "seed": seed % 2**31}
         body |= {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p, **self.extras}
-        body |= self.logprobs if self.sampling.confidence else {}
+        body |= self.logprobs if self.sampling.confidence else self.for_ids()
         body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         finished = False
         for chunk in self.client.call(self.path, body, read_event if stream else read_whole):
