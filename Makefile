@@ -7,7 +7,7 @@ demo: .venv/installed
 	.venv/bin/ponder demo --out runs/demo
 
 test: .venv/installed-dev
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check

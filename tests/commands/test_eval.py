@@ -8,7 +8,10 @@ from runs import REWARDS, flags, process, rows
 
 import ponder
 from ponder import PonderError
+from ponder.core.records import Problem, Reply, Trace
 from ponder.engine import Engine
+from ponder.models.chat import ChatFormat
+from ponder.verify import judge
 
 
 @pytest.fixture
@@ -137,14 +140,61 @@ def test_it_ends_by_naming_the_cheapest_good_setting(cli, settings):
 
 
 def test_only_what_follows_a_windows_hint_is_graded():
-    from ponder.core.records import Problem, Trace
-    from ponder.models.chat import ChatFormat
-    from ponder.verify import judge
-
     chat = ChatFormat(tiny.tokenizer())
     before = chat.continuation("Maybe \\boxed{3}\n\nI overthought it, the final answer should be:\n\n")
     trace = Trace([], before + chat.continuation("4"), stop="stop", answer_at=len(before))
     assert judge(chat.reply(Problem("", [], "4"), trace)).correct
+
+
+@pytest.mark.parametrize(
+    ("ending", "finished", "answer"),
+    [
+        (" 4.\n\nTo see why, we first add the", False, "4"),
+        (" \\boxed{4}.\n</think>", True, "4"),
+        (" 4.5. Indeed 3", False, "4.5"),
+        (":\n4\nbecause 3", False, "4"),
+        (" 4", False, None),
+        (" 4 or 5. Let me", False, None),
+        (" found by first taking the 3 apples that Ada has and adding 4 more. Then", False, None),
+        (" 3. No.\n</think>\nIt is 4.", True, "4"),
+    ],
+)
+def test_a_forced_answer_stands_though_the_reply_runs_on(ending, finished, answer):
+    text = f"<think>2 and\n</think>\n\nThe answer is{ending}"
+    assert judge(Reply(Problem("", [], "4"), text, finished=finished, urged=True)).answer == answer
+
+
+def test_a_mistyped_extension_can_be_taken_back(settings, monkeypatch):
+    finished = ponder.eval(**settings, samples=2, budget=9)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Engine, "_draw", lambda *_: signal.raise_signal(signal.SIGINT))
+        ponder.eval(**settings, samples=80, budgets="9,90")
+    assert ponder.eval(**settings, samples=2, budget=9) == finished
+
+
+def test_a_new_scorer_scores_the_stored_replies(settings, tmp_path):
+    ponder.eval(**settings, samples=2, scorer=lambda completions, **_: [1.0] * len(completions))
+    before = replies(tmp_path / "eval")
+    ponder.eval(**settings, samples=2, scorer=f"{REWARDS}:shortest")
+    samples = [each for row in rows(tmp_path / "eval", "samples") for each in row["samples"]]
+    assert [each["score"] for each in samples] == [-each["completion_tokens"] for each in samples]
+    assert replies(tmp_path / "eval") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"extension": "</think>", "budget": 9}, "cannot hold a delimiter"),
+        ({"delimiters": "<a>"}, "OPEN,CLOSE"),
+        ({"delimiters": "|,|"}, "OPEN,CLOSE"),
+        ({"tokenizer": "x"}, "Give --url"),
+        ({"budgets": "8,-1"}, "--budgets cannot be '-1'"),
+        ({"budget": 5000}, "lower --max-tokens or the budget"),
+    ],
+)
+def test_mistakes(settings, change, message):
+    with pytest.raises(PonderError, match=message):
+        ponder.eval(**settings, **change)
 
 
 def test_grpo_draws_a_budget_for_each_group_and_grades_what_overruns(reasoner, tmp_path):

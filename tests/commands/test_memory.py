@@ -173,7 +173,7 @@ def test_running_out_while_sampling_gives_the_same_samples(grpo, monkeypatch, tm
 
     monkeypatch.setattr(PooledDecoder, "_step", scarce)
     grpo(steps=2)
-    assert re.findall(r"again with (\d+) traces", caplog.text) == ["6", "3"]
+    assert re.findall(r"goes on with (\d+) traces", caplog.text) == ["6", "3"]
     assert rows(tmp_path / "run", "samples") == rows(tmp_path / "calm", "samples")
 
 

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import nullcontext
 from email.utils import formatdate
 
 import pytest
@@ -162,22 +163,45 @@ def test_one_of_several_models_must_be_named(evaluate):
     assert {each["model"] for each in server.requests} == {"b"}
 
 
-def test_other_weights_behind_the_same_name_are_noticed(evaluate):
-    def with_chance(value):
+@pytest.mark.parametrize(
+    ("second", "same"),
+    [(("So", -0.72, -0.75), True), (("Hm", -0.7, -0.72), True), (("So", -1.5, -1.6), False), (("Hm", -0.7, -3), False)],
+)
+def test_other_weights_behind_the_same_name_are_noticed(evaluate, second, same):
+    def starting(*steps):
         def answer(path, body):
             status, response = solve(path, body)
-            response["choices"][0]["logprobs"] = {"content": [{"top_logprobs": [{"logprob": value}]}]}
+            content = [{"token": name, "top_logprobs": [{"logprob": each} for each in top]} for name, *top in steps]
+            response["choices"][0]["logprobs"] = {"content": content}
             return status, response
 
         return answer
 
-    with serving(with_chance(-1.0)) as server:
+    with serving(starting(("<think>", 0, -20), ("So", -0.7, -0.73))) as server:
         evaluate(server)
-        server.answer = with_chance(-1.02)
-        evaluate(server, samples=2)
-        server.answer = with_chance(-1.5)
-        with pytest.raises(PonderError, match="contents of --model have changed"):
-            evaluate(server, samples=3)
+        server.answer = starting(("<think>", 0, -20), second)
+        with nullcontext() if same else pytest.raises(PonderError, match="contents of --model have changed"):
+            evaluate(server, samples=2)
+
+
+def test_a_problem_that_is_always_rejected_is_named_and_does_not_hold_up_the_rest(evaluate, tmp_path):
+    with serving(failing("1+1", *[(400, "too long")] * 99)) as server:
+        with pytest.raises(PonderError, match=r"(?s)For '1\+1\?'.*8 of 80 replies.*--skip-failed"):
+            evaluate(server, samples=8, concurrency=2)
+        summary = evaluate(server, samples=8, skip_failed=True)
+    assert (summary["failed"], summary["results"][0]["problems"], summary["results"][0]["accuracy"]) == (1, 9, 1)
+
+
+def test_thinking_that_the_template_opened_and_that_was_cut_off_holds_no_answer(evaluate):
+    def answer(path, body):
+        cut = "4+1" in str(body)
+        message = {"content": "Maybe \\boxed{5}, but" if cut else "Hm.</think>It is 1."}
+        choice = {"message": message, "finish_reason": "length" if cut else "stop"}
+        return 200, {"choices": [choice], "usage": {"completion_tokens": 5}}
+
+    with serving(answer) as server:
+        [result] = evaluate(server, concurrency=1)["results"]
+    assert (result["accuracy"], result["unanswered"]) == (0.1, 0.1)
 
 
 def test_a_budget_that_cannot_be_honoured_is_refused(evaluate, tiny_model):

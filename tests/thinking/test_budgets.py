@@ -75,7 +75,8 @@ def is_plain(spelling, model, budget):
 @pytest.mark.parametrize("style", ["auto", "forcing", "window"])
 def test_a_sweep_equals_separate_runs(style):
     for rng, spelling, _, model in cases(300):
-        budgets = [Budget(most, 0, style) for most in sorted({0, 1, *rng.sample(range(80), 3)}, reverse=True)]
+        least = rng.choice([0, rng.randint(0, 60)])
+        budgets = [Budget(most, least, style) for most in sorted({0, 1, *rng.sample(range(80), 3)}, reverse=True)]
         assert write(spelling, model, budgets) == [write(spelling, model, [each])[0] for each in budgets]
 
 
@@ -95,7 +96,7 @@ def test_what_is_streamed_is_what_the_reply_ends_as():
 
 
 def test_the_parser_gives_one_result_at_every_chunk_boundary():
-    text = "<think>a < b </thin é</think>\nIt is <b>7</b>.<think>more</th".encode()
+    text = "<think>a < b </thin é</think>\nIt is <b>7</b>.</think><think>more</th".encode()
     for size in range(1, len(text) + 1):
         reader = Reader(PAIRS[0], False)
         for start in range(0, len(text), size):
@@ -151,6 +152,12 @@ def test_the_answer_has_its_whole_allowance(most):
     spelling = Spelling(opens_thinking=True)
     [trace] = write(spelling, lambda trace: spelling.token(b"%d " % len(trace.tokens)), [Budget(most)], max_tokens=7)
     assert (trace.thinking, trace.stop, trace.forced[-8:]) == (most, "length", [True] + [False] * 7)
+
+
+def test_a_stop_string_does_not_get_under_the_floor():
+    spelling = Spelling(stop_text="</answer>", longest=9)
+    [trace] = write(spelling, reciting(spelling, ["4", "</answer>"], ["a", "b", "</answer>"]), [Budget(9, 4)])
+    assert (spelling.text(trace.tokens), trace.stop) == (b"4</answer> Waitab</answer>", "stop")
 
 
 def test_a_stop_string_ends_only_an_answer():

@@ -21,6 +21,7 @@ def converse(values: dict[str, Any]) -> None:
     with chat:
         if (values.get("question") or "").strip():
             return _turn(chat, values["question"])
+        sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
         if sys.stdin.isatty():
             import readline  # noqa: F401 (it gives input() editing and history)
 

@@ -57,7 +57,7 @@ def show_grades(summary: Row) -> None:
 def show_report(summary: Row) -> None:
     for each in summary["differences"]:
         at = "" if each["budget"] is None else f" at budget {each['budget']}"
-        flips = f"{each['gained']} problems gained and {each['lost']} lost of {each['problems']}"
+        flips = f"gained {each['gained']} and lost {each['lost']} of {each['problems']} problems"
         _say(f"{each['run']}{at} against {each['against']}: {wording.points(each)}, {flips}")
     for path in (summary["report"], *summary["charts"]):
         _say(f"Wrote {path}")

@@ -42,7 +42,7 @@ class Chat:
             opening = open_writer(settings, {}, budgeted=budgeted, confidence=weighted)
             self.settings, self.writer = stack.enter_context(opening)
             self.budgets: Budgets = budgets_of(settings, self._ceiling()) or (None,)
-            self.writer.probe(Problem("", [{"role": "user", "content": settings.question or "Hello."}]))
+            self.writer.probe(Problem("", [_turn(settings.question or "Hello.")]))
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -53,7 +53,7 @@ class Chat:
 
     def say(self, question: str, show: Show | None = None) -> Row:
         """The chosen reply, with the votes. `show` gets the text of the first sample as it is written."""
-        problem = self._problem({"role": "user", "content": question})
+        problem = self._problem(_turn(question))
         written: list[tuple[Trace, Reply]] = []
         ballots: list[voting.Ballot] = []
         while more := self._wanted(ballots):
@@ -119,3 +119,7 @@ class Chat:
         scores = [each.reward for each in self.scorer.score(replies)] if self.scorer else [None] * len(replies)
         sureness = [voting.confidence(trace.confidences) for trace, _ in written]
         return list(map(voting.Ballot, answers, voting.parties(answers, equivalent), sureness, scores))
+
+
+def _turn(question: str) -> Message:
+    return {"role": "user", "content": question.encode(errors="replace").decode()}  # an argument may not be UTF-8

@@ -9,14 +9,15 @@ from ponder.commands.inputs import read
 from ponder.commands.reporting import leaving_report
 from ponder.commands.writers import open_writer, with_defaults
 from ponder.core import estimates
-from ponder.core.errors import Unanswered
+from ponder.core.errors import SomeUnanswered, Unanswered
+from ponder.core.events import log
 from ponder.core.interrupts import signals_as_errors
 from ponder.core.records import Problem, Reply
 from ponder.core.run import Row, open_run
 from ponder.core.settings import EvalSettings, GradeSettings
 from ponder.data import fingerprint, load_problems
 from ponder.data.splits import question_key
-from ponder.evaluate.collect import collect
+from ponder.evaluate.collect import collect, complete, rescore
 from ponder.evaluate.figures import summarise
 from ponder.evaluate.outcomes import gather
 from ponder.thinking.budget import budgets_of
@@ -42,21 +43,24 @@ def eval(settings: EvalSettings) -> Row:
             fitting = writer.fitting(problems, budgets[0])
             writer.probe(fitting[0])
             model = writer.fingerprint(earlier.get("run", {}).get("contents", {}).get("model"))
-            contents = {"model": model, "data": fingerprint(problems)}
-            folder.begin(settings, contents | ({"scorer": scorer.fingerprint()} if scorer else {}))
+            folder.begin(settings, {"model": model, "data": fingerprint(problems)})
             folder.reopen()
             fits = set(map(id, fitting))
             sets = {name: [problem for problem in each if id(problem) in fits] for name, each in sets.items()}
+            rescore(folder, sets, scorer)
             try:
                 collect(writer, folder, sets, budgets, settings.samples, settings.seed, scorer)
             except Unanswered as error:
-                raise Unanswered(f"{error} None was scored. Run the same command to ask for them again.") from None
-        # A larger budget can leave no room for a problem that fitted before.
-        kept = {(name, problem.id) for name, each in sets.items() for problem in each}
-        samples = gather(row for row in folder.read("samples") if (row["set"], row["id"]) in kept)
+                skippable = isinstance(error, SomeUnanswered)
+                if not (skippable and settings.skip_failed):
+                    cure = "Run the same command to ask again" + ", or add --skip-failed" * skippable
+                    raise Unanswered(f"{error} None was scored. {cure}.") from None
+                log.warning("%s", error)
+        samples = complete(folder, sets, budgets, settings.samples)
+        about = {"too_long": len(problems) - len(fitting), "failed": len(fitting) - len(next(iter(samples.values())))}
         with leaving_report(folder):
-            about = {"too_long": len(problems) - len(fitting), "report": str(folder.path / "report.html")}
-            return folder.finish(summarise(samples, settings.min_thinking) | about)
+            summary = summarise(samples, settings.min_thinking)
+            return folder.finish(summary | about | {"report": str(folder.path / "report.html")})
 
 
 def _names(sources: Sequence[str]) -> dict[str, str]:
@@ -87,6 +91,9 @@ def grade(settings: GradeSettings) -> Row:
     verdicts = ([each["correct"] for each in group if each["correct"] is not None] for group in samples[None].values())
     graded = [group for group in verdicts if group]
     shares, counts = [sum(group) / len(group) for group in graded], list(map(len, graded))
+    sizes = sorted(map(len, samples[None].values()))
+    if sizes[0] < sizes[-1]:
+        log.warning("Problems have %d to %d replies, and pass@k and votes go up to the fewest.", sizes[0], sizes[-1])
     summary = summarise(samples)
     return {
         "total": len(rows),

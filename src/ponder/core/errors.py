@@ -20,3 +20,7 @@ class Unanswered(PonderError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class SomeUnanswered(Unanswered):
+    """Every request was made, and some failed."""

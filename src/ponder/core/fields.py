@@ -49,6 +49,13 @@ def _sources(value: Any) -> Any:
     return [part.strip() if isinstance(part, str) else part for part in parts]
 
 
+def _two(value: Any) -> Any:
+    pair = _listed(value)
+    if len(pair) != 2 or str(pair[1]) in str(pair[0]) or not pair[0]:
+        raise ValueError("write it as OPEN,CLOSE, where CLOSE is no part of OPEN")
+    return pair
+
+
 def _url(value: str) -> str:
     """The base of an API. The message never repeats it, since what is wrong with it may be that it holds a key."""
     try:
@@ -96,9 +103,7 @@ Sources = Annotated[list[Source], BeforeValidator(_sources), Field(min_length=1)
 Counts = Annotated[
     list[Annotated[int, Field(ge=0)]], BeforeValidator(_listed), AfterValidator(lambda v: sorted(set(v)))
 ]
-Delimiters = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)
-]
+Delimiters = Annotated[tuple[str, str], BeforeValidator(_two)]
 Url = Annotated[str, AfterValidator(_url)]
 Folder = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
 

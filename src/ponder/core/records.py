@@ -67,6 +67,7 @@ class Reply:
     opened: bool = False  # the prompt had already opened <think>
     finished: bool = True  # False if the length cap cut it off
     cut: int = 0  # characters that overran a window, with its hint: only what follows them is graded
+    urged: bool = False  # its thinking was closed for it, and it was told to answer at once
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ FORMAT = 1
 LOGS = ("metrics", "samples", "evaluations")
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
-FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout"}
+FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout", "skip_failed", "scorer"}
 EXTENDABLE = {"steps", "epochs", "samples"}
 
 Row = dict[str, Any]
@@ -71,15 +71,21 @@ class RunFolder:
             )
 
     def _extends(self, name: str, old: Row, new: Row) -> bool:
+        # An unfinished evaluation may also shrink, or a mistyped extension would have to be seen through.
+        shrinks = self.command == "eval" and not self.summary()
         if name == "budgets" and self.command == "eval":
-            return bool(old[name]) and set(old[name]) <= set(new[name])
-        return name in EXTENDABLE and name in old and bool(new.get(name, 0) > old[name])
+            return bool(old[name] and new[name]) and (shrinks or set(old[name]) <= set(new[name]))
+        return name in EXTENDABLE and name in old and (shrinks or bool(new.get(name, 0) > old[name]))
 
     def append(self, log: str, rows: Iterable[Row]) -> None:
         with writing(self._log(log)), self._log(log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
             file.flush()
             os.fsync(file.fileno())
+
+    def rewrite(self, log: str, rows: Iterable[Row]) -> None:
+        with replacing(self._log(log)) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def read(self, log: str) -> Iterator[Row]:
         """A log's whole lines. A run that is live, or was killed, may have written only a part of its last."""

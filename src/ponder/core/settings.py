@@ -109,6 +109,8 @@ class Asking(Running, Thinking):
     def _locate(cls, values: dict[str, Any]) -> dict[str, Any]:
         if not (values.get("url") or values.get("model")):
             raise PonderError("--model is required, unless --url names a server.")
+        if values.get("tokenizer") and not values.get("url"):
+            raise PonderError("--tokenizer is for a server's model. Give --url, or leave it out.")
         return values if values.get("url") else values | {"model": source(values["model"])}
 
 
@@ -204,6 +206,8 @@ class EvalSettings(Asking, Job):
     """Replies to each problem. Raise it to extend a run."""
     limit: int | None = Field(default=None, ge=1)
     """Use only the first so many problems of each set."""
+    skip_failed: bool = False
+    """With --url: leave out, and count, the problems whose requests keep failing, instead of stopping."""
 
 
 class AskSettings(Asking):

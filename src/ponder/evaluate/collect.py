@@ -10,9 +10,12 @@ from ponder.core.records import Group, Problem, Reply, Trace
 from ponder.core.run import Row, RunFolder
 from ponder.core.samples import group_row
 from ponder.core.seeds import derive_seed
+from ponder.evaluate.outcomes import Samples, gather
 from ponder.thinking.sweep import Budgets, Order, Writer
 from ponder.thinking.voting import confidence
 from ponder.verify import Rewards
+
+Sets = Mapping[str, Sequence[Problem]]
 
 
 @dataclass
@@ -28,7 +31,7 @@ class _Pending:
 def collect(
     writer: Writer,
     folder: RunFolder,
-    sets: Mapping[str, Sequence[Problem]],
+    sets: Sets,
     budgets: Budgets,
     samples: int,
     seed: int,
@@ -83,7 +86,40 @@ def collect(
 def _row(pending: _Pending, budget: int | None, written: list[tuple[int, Trace, Reply]], scorer: Rewards | None) -> Row:
     numbers, traces, replies = map(list, zip(*sorted(written, key=lambda each: each[0]), strict=True))
     row = group_row(Group(pending.problem, traces, replies, Rewards().score(replies), budget), "eval", 0)
+    for sample, number, trace, reply in zip(row["samples"], numbers, traces, replies, strict=True):
+        sample |= {"sample": number, "confidence": confidence(trace.confidences), "opened": reply.opened}
+    return _scored({"set": pending.set_name, **row}, pending.problem, scorer)
+
+
+def _scored(row: Row, problem: Problem, scorer: Rewards | None) -> Row:
+    replies = [Reply(problem, each["response"], each["token_ids"], each["opened"]) for each in row["samples"]]
     scores = [each.reward for each in scorer.score(replies)] if scorer else [None] * len(replies)
-    for sample, number, trace, score in zip(row["samples"], numbers, traces, scores, strict=True):
-        sample |= {"sample": number, "confidence": confidence(trace.confidences), "score": score}
-    return {"set": pending.set_name, **row}
+    samples = [each | {"score": score} for each, score in zip(row["samples"], scores, strict=True)]
+    return row | {"scorer": scorer and scorer.fingerprint(), "samples": samples}
+
+
+def rescore(folder: RunFolder, sets: Sets, scorer: Rewards | None) -> None:
+    """Bring stored replies up to date with a scorer that is new, or has been edited."""
+    problems = {(name, problem.id): problem for name, each in sets.items() for problem in each}
+    current = scorer and scorer.fingerprint()
+
+    def is_stale(row: Row) -> bool:
+        return row["scorer"] != current and (row["set"], row["id"]) in problems
+
+    if any(map(is_stale, folder.read("samples"))):
+        rows = folder.read("samples")
+        folder.rewrite("samples", (_scored(r, problems[r["set"], r["id"]], scorer) if is_stale(r) else r for r in rows))
+
+
+def complete(folder: RunFolder, sets: Sets, budgets: Budgets, count: int) -> Samples:
+    """The samples that are asked for now, of the problems that have them all. The folder may hold others."""
+    stored = gather(folder.read("samples"))
+    ceilings = [budget.most if budget else None for budget in reversed(budgets)]
+    samples: Samples = {most: {} for most in ceilings}
+    for key in sorted((name, problem.id) for name, each in sets.items() for problem in each):
+        groups = {most: [s for s in stored.get(most, {}).get(key, ()) if s["sample"] < count] for most in ceilings}
+        for most in ceilings if all(len(group) == count for group in groups.values()) else ():
+            samples[most][key] = groups[most]
+    if not samples[ceilings[0]]:
+        raise Unanswered("No problem got all of its replies.")
+    return samples

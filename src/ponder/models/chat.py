@@ -89,7 +89,7 @@ class ChatFormat:
     def reply(self, problem: Problem, trace: Trace) -> Reply:
         text = with_usual_tags(self.decode(trace.tokens[:-1] if trace.stop == "eos" else trace.tokens), self.delimiters)
         cut = len(with_usual_tags(self.decode(trace.tokens[: trace.answer_at]), self.delimiters))
-        return Reply(problem, text, trace.tokens, self.opens_thinking, trace.stop != "length", cut)
+        return Reply(problem, text, trace.tokens, self.opens_thinking, trace.stop != "length", cut, bool(trace.closed))
 
     def piece(self, token: int) -> bytes:
         return self._pieces[token]

@@ -20,6 +20,7 @@ class Chatting(Server):
     ask_for_logprobs: ClassVar[Row] = {"logprobs": True, "top_logprobs": 20}
     system: str | None
     delimiters: tuple[str, str]
+    opens_thinking: bool = False
 
     def prompt(self, problem: Problem) -> Row:
         wanted = self.system is not None and problem.messages[0]["role"] != "system"
@@ -48,7 +49,9 @@ class Chatting(Server):
         text = with_usual_tags("".join(content), self.delimiters)
         if thought := "".join(reasoning):
             text = THINK_OPEN + thought + (THINK_CLOSE + text if text or trace.stop != "length" else "")
-        opened = THINK_CLOSE in text and THINK_OPEN not in text  # by the server's template
+        # Only a reply that closes thinking shows that the template opens it. Those that are cut off come later.
+        self.opens_thinking |= THINK_CLOSE in text and THINK_OPEN not in text
+        opened = self.opens_thinking and THINK_OPEN not in text
         reply = Reply(order.problem, text, [], opened, trace.stop != "length")
         if not isinstance(usage.get("completion_tokens"), int):
             raise Unanswered(f"{self.client.url}{self.path} does not say how many tokens it wrote")

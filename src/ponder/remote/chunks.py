@@ -12,6 +12,7 @@ class Chunk:
     finish: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     likeliest: list[list[float]] = field(default_factory=list)  # for each token, the highest log-probabilities
+    names: list[str] = field(default_factory=list)  # of those tokens
     ids: list[int] = field(default_factory=list)  # if the server gives them
 
     @property
@@ -37,8 +38,9 @@ def read_event(event: Any) -> Chunk:
     tops = [[top["logprob"] for top in each.get("top_logprobs") or ()] for each in chances.get("content") or ()]
     tops = tops or [list((each or {}).values()) for each in chances.get("top_logprobs") or ()]
     likeliest = [[float(value) for value in each if value is not None] for each in tops]
+    names = [each.get("token", "") for each in chances.get("content") or ()] or chances.get("tokens") or []
     ids = choice.get("token_ids") or [each["id"] for each in chances.get("content") or () if "id" in each]
-    return Chunk(text, reasoning, finish, usage, likeliest, list(map(int, ids)))
+    return Chunk(text, reasoning, finish, usage, likeliest, names, list(map(int, ids)))
 
 
 def read_whole(response: Any) -> Chunk:

@@ -67,7 +67,7 @@ class Client:
                 # The server speaks for all requests, so all threads wait.
                 self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response))
                 response.read()
-                status, said = response.status_code, self._clean(response.text).strip()[:300]
+                status, said = response.status_code, self._strike(response.text).strip()[:300]
                 cure = " Set PONDER_API_KEY to its key." if status in (401, 403) else ""
                 raise self._failure(path, f"answered {status}: {said}{cure}", status)
             if "event-stream" not in response.headers.get("content-type", ""):
@@ -82,11 +82,14 @@ class Client:
                         yield json.loads(self._clean(data.decode()))
 
     def _failure(self, path: str, what: str, status: int | None = None) -> Unanswered:
-        return Unanswered(f"{self.url}{path} {self._clean(what)}", status)
+        return Unanswered(f"{self.url}{path} {self._strike(what)}", status)
 
     def _clean(self, text: str) -> str:
-        # A placeholder such as "none" or "EMPTY" is no secret, and striking it would change replies.
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        # A placeholder such as "anything" is no secret, and striking it would change replies.
+        return self._strike(text) if len(self._key) >= 16 else text
+
+    def _strike(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if len(self._key) > 3 else text
 
 
 def _retry_after(response: httpx.Response) -> float:

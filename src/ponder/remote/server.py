@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from typing import Any, ClassVar
 
-from ponder.core.errors import Unanswered
+from ponder.core.errors import SomeUnanswered, Unanswered
 from ponder.core.records import Problem, Reply, Sampling, Trace
 from ponder.core.run import Row
 from ponder.remote.chunks import Chunk, read_event, read_whole
 from ponder.remote.client import Client
 from ponder.thinking.sweep import Done, Order, Show
 
-IN_A_ROW = 5  # failed orders, after which the rest are not tried
-PROBE_TOKENS = 8
+IN_A_ROW = 5  # failed problems, after which the rest are not tried
+REJECTED = (400, 413, 422)
+PROBE_TOKENS = 16
 NEAR = 0.1  # nats; batching alone moves a log-probability by less
 # Servers fill what a request leaves open from defaults of their own, and strip tags that are special tokens.
 PLAIN_SAMPLING = {"top_k": -1, "min_p": 0, "skip_special_tokens": False}
@@ -61,7 +62,7 @@ class Server(ABC):
                 [self.probed] = self.client.call(self.path, body | self.extras | self.logprobs, read_whole)
                 return
             except Unanswered as error:
-                if error.status not in (400, 422) or not (self.extras or self.logprobs):
+                if error.status not in REJECTED or not (self.extras or self.logprobs):
                     raise
 
     def request(self, prompt: Row, max_tokens: int, seed: int, stream: bool) -> Generator[Chunk, None, None]:
@@ -83,28 +84,42 @@ class Server(ABC):
             except Unanswered as error:
                 return place, error
 
-        failures, answered, in_a_row = [], 0, 0
+        failures: list[str] = []
+        answered, in_a_row = 0, set[int]()
         # Its threads are daemons, so Ctrl-C does not wait for requests that are under way.
         with ThreadPool(max(1, min(self.concurrency, len(orders)))) as pool:
             for place, result in pool.imap_unordered(attempt, range(len(orders))):
-                if isinstance(result, Unanswered):
-                    failures.append(result)
-                    if (in_a_row := in_a_row + 1) == IN_A_ROW:
-                        break
-                else:
+                problem = orders[place].problem
+                if not isinstance(result, Unanswered):
                     done(place, result)
-                    answered, in_a_row = answered + 1, 0
+                    answered += 1
+                    in_a_row.clear()
+                    continue
+                failures.append(f"For {problem.messages[-1]['content'][:60]!r}, {result}")
+                in_a_row.add(id(problem))
+                # A request that is rejected says nothing of the others.
+                if len(in_a_row) >= IN_A_ROW and result.status not in REJECTED:
+                    break
         if failures:
-            raise Unanswered(f"{failures[0]}\n{len(orders) - answered} of {len(orders)} replies are missing.")
+            failure = SomeUnanswered if answered + len(failures) == len(orders) else Unanswered
+            raise failure(f"{failures[0]}\n{len(orders) - answered} of {len(orders)} replies are missing.")
 
     def fingerprint(self, earlier: str | None) -> str:
         """A server shows no weights, so this is its description of the model, and how the probe came out."""
         about = [self.listing.get(key) for key in ("id", "root", "parent")]
-        chances = [round(max(each), 3) for each in self.probed.likeliest if each]
-        now = [about, self.probed.reasoning + self.probed.text, chances]
-        if earlier and (then := json.loads(earlier))[0] == about:
-            # Rounding can turn a near tie into other text, after which nothing compares but the first token.
-            pairs = list(zip(then[2], chances, strict=False))[: None if then[1] == now[1] else 1]
-            if (pairs or then[1] == now[1]) and all(abs(a - b) <= NEAR for a, b in pairs):
-                return earlier
+        tops = [sorted((round(value, 3) for value in each), reverse=True)[:2] for each in self.probed.likeliest]
+        steps = [[name, *top] for name, top in zip(self.probed.names, tops, strict=False) if top]
+        now = [about, self.probed.reasoning + self.probed.text, steps]
+        if earlier and (then := json.loads(earlier))[0] == about and (_agree(then[2], steps) if steps else then == now):
+            return earlier
         return json.dumps(now)
+
+
+def _agree(then: list[Any], now: list[Any]) -> bool:
+    """Whether two greedy replies differ by no more than rounding. Each step is a token, and the top two chances."""
+    for (old, *was), (new, *chances) in zip(then, now, strict=False):
+        if abs(was[0] - chances[0]) > NEAR:
+            return False
+        if old != new:  # nothing compares after this, but it must have been a near tie
+            return all(len(each) > 1 and each[0] - each[1] <= 2 * NEAR for each in (was, chances))
+    return len(then) == len(now)

@@ -1,6 +1,7 @@
 """Charts as plain data, and their drawing."""
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from ponder.core.run import Row
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]  # Okabe and Ito's, for colour blindness
+# For a log axis that spans up to this factor, where in each decade its ticks stand.
+TICKS = {4: (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8), 10: (1, 1.5, 2, 3, 5, 7), 300: (1, 2, 5), math.inf: (1,)}
 STYLE: Any = {
     "text.parse_math": False,  # a name may have dollar signs in it
     "svg.fonttype": "none",
@@ -21,7 +24,8 @@ STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.color": "#e8e8e8",
-    "legend.frameon": False,
+    "legend.edgecolor": "#d0d0d0",
+    "legend.framealpha": 0.95,
 }
 
 
@@ -94,17 +98,16 @@ def _scale(axes: Axes, chart: Chart, xs: list[float]) -> None:
     if chart.log and min(xs) > 0:
         axes.set_xscale("log")
         axes.set_xlim(min(xs) / 1.2, max(xs) * 1.2)
-        span = max(xs) / min(xs)
-        axes.xaxis.set_major_locator(
-            LogLocator(subs=(1,) if span > 300 else (1, 2, 5) if span > 8 else (1, 1.5, 2, 3, 5, 7))
-        )
+        ticks = next(each for span, each in TICKS.items() if max(xs) / min(xs) <= span)
+        axes.xaxis.set_major_locator(LogLocator(subs=ticks))
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_ylim(bottom=0)
     if chart.shares:
-        axes.set_ylim(top=min(max(axes.get_ylim()[1] * 1.05, 0.1), 1.02))
+        # Few heights, so that charts side by side tend to share one.
+        axes.set_ylim(top=next((top for top in (0.1, 0.3) if axes.get_ylim()[1] <= top), 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ponder.core.estimates import stated
+from ponder.core.events import log
 from ponder.core.run import Row, RunFolder
 from ponder.data.splits import digest, question_key
 from ponder.evaluate.figures import paired, summarise
@@ -66,8 +67,7 @@ _Scores = dict[int | None, dict[Key, Outcome]]
 
 def _add_pair(page: Page, first: _Run, other: _Run, before: _Scores, after: _Scores) -> list[Row]:
     if not (before and after):
-        page.say(f"{(other if before else first).name} has no graded held-out replies. Run ponder eval on it.")
-        return []
+        return _unpaired(page, f"{(other if before else first).name} has no graded held-out replies: run ponder eval.")
     pairs = [(each, each) for each in before if each in after] or [(list(before)[-1], list(after)[-1])]
     differences: list[Row] = []
     table = [["budget", "problems", "difference (95% interval)", "gained", "lost"]]
@@ -84,14 +84,19 @@ def _add_pair(page: Page, first: _Run, other: _Run, before: _Scores, after: _Sco
         name = " against ".join(dict.fromkeys(wording.budget({"budget": each}) for each in (new, old)))
         table.append([name, str(len(changes)), wording.points(differences[-1]), *(str(len(k)) for k in flips.values())])
     if not differences:
-        page.say("They have no problem in common, so there is nothing to pair.")
-        return []
+        return _unpaired(page, f"{other.name} and {first.name} have no problem in common, so nothing is paired.")
     last = differences[-1]
     verdict = "better" if last["ci_low"] > 0 else "worse" if last["ci_high"] < 0 else "not measurably different"
     page.say(f"{other.name} is {verdict}: {wording.points(last)} on {last['problems']} problems.", "verdict")
     page.table(table)
     _add_flips(page, flips, [(first, last["against_budget"]), (other, last["budget"])])
     return differences
+
+
+def _unpaired(page: Page, reason: str) -> list[Row]:
+    page.say(reason)
+    log.warning("%s", reason)
+    return []
 
 
 def _add_flips(page: Page, flips: dict[str, list[Key]], sides: list[tuple[_Run, int | None]]) -> None:

@@ -92,6 +92,8 @@ def notes(summary: Row) -> list[str]:
         said.append(f"The checker failed on {ungraded} replies, which every accuracy leaves out.")
     if summary.get("too_long"):
         said.append(f"{summary['too_long']} problems were too long to ask, and are left out.")
+    if summary.get("failed"):
+        said.append(f"The server failed on {summary['failed']} problems, which are left out.")
     if (largest := summary["results"][-1])["truncated"] > 0.05:
         cure = "Raise --max-tokens" + ", or make room for an answer with --budgets" * (largest["budget"] is None)
         said.append(f"{largest['truncated']:.0%} of replies were cut off, and those seldom count as right. {cure}.")

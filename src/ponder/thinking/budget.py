@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ponder.core.errors import PonderError
-from ponder.core.records import Message, Style
+from ponder.core.records import DELIMITERS, Message, Style
 from ponder.core.settings import Thinking
 
 HINT = "\n\nI overthought it, the final answer should be:\n\n"  # Z1's
@@ -47,7 +47,7 @@ class Budget:
     def phrase(self, spelling: Spelling, *, window: bool) -> str:
         """What is forced once thinking has been closed."""
         if self.closing is not None:
-            return self.closing
+            return self.closing.split(spelling.delimiters[1])[-1]  # the delimiter is forced in any case
         return HINT if window else TAGGED_CUE if spelling.stop_text else CUE
 
 
@@ -57,6 +57,8 @@ def budgets_of(settings: Thinking, ceilings: Iterable[int]) -> list[Budget]:
     budgets = [Budget(most, *shared) for most in sorted(ceilings, reverse=True)]
     if not budgets and Budget(0, *shared) != Budget(0):
         raise PonderError("--min-thinking, --thinking, --closing and --extension shape a budget. Give a budget too.")
+    if any(each in settings.extension for each in getattr(settings, "delimiters", DELIMITERS)):
+        raise PonderError("--extension cannot hold a delimiter: it is there to keep thinking open.")
     if budgets and settings.min_thinking > budgets[0].most:
         raise PonderError(f"--min-thinking is {settings.min_thinking}, above the largest budget, {budgets[0].most}.")
     return budgets

@@ -13,6 +13,7 @@ from ponder.thinking.loops import is_looping
 from ponder.thinking.reader import Reader
 
 LOOP_CHECK = 16  # tokens between two looks for a loop
+NEAR_CUT = 8  # tokens
 
 
 class Draft:
@@ -47,15 +48,21 @@ class Draft:
             self.read(loops=not forced and len(trace.tokens) % LOOP_CHECK == 0)
         if stop := self._stop():
             self.read(final=True)
+            if self.window and self._extend():
+                self.read()
             trace.stop = stop if edits == self._edits else self._stop()
         return edits == self._edits and not trace.stop
 
     def follow(self, longer: Trace) -> None:
         """Write what this reply wrote under a larger budget, as far as this one allows."""
-        own = len(self.trace.tokens)
+        own, was_forced = len(self.trace.tokens), False
         steps = zip(longer.tokens, longer.logprobs, longer.confidences, longer.forced, strict=True)
-        for step in list(steps)[own : longer.closed_at]:
-            if not self.take(*step):
+        for token, logprob, confidence, forced in list(steps)[own : longer.closed_at]:
+            # An extension may stand in place of tokens that this budget would have cut first.
+            if forced and not was_forced and self.remaining() < NEAR_CUT:
+                break
+            was_forced = forced
+            if not self.take(token, logprob, confidence, forced):
                 break
         pairs = enumerate(zip(self.trace.tokens, longer.tokens, strict=False))
         self.known = next((place for place, (ours, theirs) in pairs if ours != theirs), len(self.trace.tokens))

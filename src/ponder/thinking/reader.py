@@ -21,21 +21,25 @@ class Reader:
 
     def settle(self, final: bool = False) -> bool:
         """Read on as far as is certain, and say whether a delimiter stands there."""
-        awaited = self.closer if self.inside else self.opener
-        if (found := self.text.find(awaited, self.settled)) >= 0:
-            self.settled = found
+        awaited = [self.closer] if self.inside else [self.opener, self.closer]  # a stray closer is no answer either
+        if found := [place for each in awaited if (place := self.text.find(each, self.settled)) >= 0]:
+            self.settled = min(found)
             return True
-        place = -1 if final else self.text.find(awaited[0], max(self.settled, len(self.text) - len(awaited) + 1))
-        while place >= 0 and not awaited.startswith(self.text[place:]):
-            place = self.text.find(awaited[0], place + 1)
-        self.settled = len(self.text) if place < 0 else place
+        self.settled = len(self.text) if final else min(map(self._start_of_partial, awaited))
         return False
 
     def cross(self) -> None:
         """Step over the delimiter that `settle` found."""
-        end = self.settled + len(self.closer if self.inside else self.opener)
-        self.marks += [(self.settled, "tag"), (end, "answer" if self.inside else "thinking")]
+        opens = not self.inside and self.text.startswith(self.opener, self.settled)
+        end = self.settled + len(self.opener if opens else self.closer)
+        self.marks += [(self.settled, "tag"), (end, "thinking" if opens else "answer")]
         self.settled = end
+
+    def _start_of_partial(self, delimiter: bytes) -> int:
+        place = self.text.find(delimiter[0], max(self.settled, len(self.text) - len(delimiter) + 1))
+        while place >= 0 and not delimiter.startswith(self.text[place:]):
+            place = self.text.find(delimiter[0], place + 1)
+        return len(self.text) if place < 0 else place
 
     def feed(self, piece: bytes, final: bool = False) -> None:
         self.text += piece

@@ -46,7 +46,9 @@ def starved(history: list[Row], patience: int, max_tokens: int) -> Halt | None:
     elif learnt:
         cause = f"The reward rose to {reward:.3g}, and no reply earns more."
     elif (truncated or 0) >= 0.5 or teaching:
-        cause = f"{truncated:.0%} of replies were cut off at {max_tokens} tokens. Raise --max-tokens."
+        cause = (
+            f"{truncated:.0%} of replies were cut off at {max_tokens} tokens. Raise --max-tokens, or set a --budget."
+        )
     elif accuracy == 0:
         cause = "No reply was correct. Use easier problems, a larger model or --group-size, or ponder sft first."
     else:

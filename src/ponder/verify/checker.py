@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ponder.core.records import Problem, Reply
+from ponder.core.records import THINK_CLOSE, Problem, Reply
 from ponder.verify import countdown
 from ponder.verify.compare import same
-from ponder.verify.extract import committed
+from ponder.verify.extract import blurted, committed
 from ponder.verify.gold import form_of, read_gold
 from ponder.verify.restating import restates
 from ponder.verify.statement import Form
@@ -56,7 +56,17 @@ def equivalent(one: str, other: str) -> bool:
 
 
 def _committed(reply: Reply, form: Form) -> str | None:
-    return committed(reply.text[reply.cut :], form, reply.opened and not reply.cut, reply.finished)
+    text = reply.text[reply.cut :]
+    answer = committed(text, form, reply.opened and not reply.cut, reply.finished)
+    return (
+        blurted(text, form)
+        if answer is None and reply.urged and (not reply.finished or _closes_again(text))
+        else answer
+    )
+
+
+def _closes_again(text: str) -> bool:
+    return text.rstrip().endswith(THINK_CLOSE)
 
 
 def _gold(problem: Problem) -> str | None:

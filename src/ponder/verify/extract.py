@@ -9,6 +9,7 @@ from ponder.verify.hedging import MAX_MARKS, Mark, gives_up, lists_candidates, s
 from ponder.verify.statement import MAX_SENTENCE, Form
 
 WINDOW = 50_000  # characters at the end of a reply in which its answer is sought
+SHORT = 12  # words
 
 _TAG = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)(</answer>|\Z)")
 _HASHES = re.compile(r"(?m)(?<!#)#### ?\n?(?!#)(.+)|^A: ?(.+)\s*\Z")
@@ -37,6 +38,13 @@ def committed(text: str, form: Form, opened: bool = False, finished: bool = True
         return None
     answer = _answer_in(compact(text[-WINDOW:]), form, finished)
     return answer if answer and (form is Form.LIST or not lists_candidates(answer)) else None
+
+
+def blurted(text: str, form: Form) -> str | None:
+    """For a reply that was told to answer at once: a short first sentence stands, though the rest was cut off."""
+    text = re.sub(rf"{THINK_CLOSE}\s*\Z", "\n", text).rpartition(THINK_CLOSE)[2].lstrip()
+    sentence = re.match(r"(?s).{1,200}?(?<!\bis)(?<!:)(?:[.!。]\s|\n)", text)
+    return committed(sentence[0], form) if sentence and len(sentence[0].split()) <= SHORT else None
 
 
 def compact(text: str) -> str:
