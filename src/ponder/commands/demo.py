@@ -13,6 +13,7 @@ from ponder.core.events import log
 from ponder.core.run import Row, RunFolder, open_run
 from ponder.core.settings import DemoSettings
 from ponder.data.tasks import TASKS, worked
+from ponder.reports.wording import share
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "arithmetic"
@@ -32,9 +33,9 @@ def demo(settings: DemoSettings) -> Row:
         training = {**shared, "no_eval": True, "freeze_embeddings": True}
 
         def measure(stage: str, model: str) -> Row:
-            return dict(
-                eval(model=model, data=[TASK], out=f"{out}/eval-{stage}", limit=HELD_OUT, **shared)["results"][0]
-            )
+            [result] = eval(model=model, data=[TASK], out=f"{out}/eval-{stage}", limit=HELD_OUT, **shared)["results"]
+            log.info("It gets %s of %d held-out problems right.", share(result["accuracy"]), HELD_OUT)
+            return dict(result)
 
         log.info("1/4  The model as it comes.")
         stages = {"base": measure("base", MODEL)}
