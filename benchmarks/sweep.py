@@ -45,7 +45,9 @@ def main() -> None:
         greedy = {"temperature": 0, "dtype": "float32", "limit": compared}
         swept = replies(budgets=budgets, **greedy)
         separate = {key: each for budget in budgets for key, each in replies(budget=budget, **greedy).items()}
-        print(f"{sum(swept[key] == each for key, each in separate.items())} of {len(separate)} greedy replies are equal")
+        print(
+            f"{sum(swept[key] == each for key, each in separate.items())} of {len(separate)} greedy replies are equal"
+        )
         for _ in range(rounds):
             walls = []
             for each in (budgets[-1:], budgets):

@@ -164,14 +164,14 @@ def test_running_out_halfway_through_a_backward_pass_gives_the_same_gradient(
 
 def test_running_out_while_sampling_gives_the_same_samples(grpo, monkeypatch, tmp_path, caplog):
     grpo("calm", steps=2)
-    step = PooledDecoder._step
+    advance = PooledDecoder.advance
 
-    def scarce(self, tokens, positions):
-        if len(tokens) > 4:
+    def scarce(self, parents, *arguments):
+        if len(parents) > 4:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        return step(self, tokens, positions)
+        return advance(self, parents, *arguments)
 
-    monkeypatch.setattr(PooledDecoder, "_step", scarce)
+    monkeypatch.setattr(PooledDecoder, "advance", scarce)
     grpo(steps=2)
     assert re.findall(r"goes on with (\d+) traces", caplog.text) == ["6", "3"]
     assert rows(tmp_path / "run", "samples") == rows(tmp_path / "calm", "samples")

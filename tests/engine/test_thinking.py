@@ -37,10 +37,12 @@ def assert_follows_stock(trace, name):
     torch.testing.assert_close(torch.tensor(trace.logprobs), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama", "sliding", "hybrid"])
+@pytest.mark.parametrize(("name", "extra"), [("llama", 256), ("sliding", 5), ("llama", None), ("hybrid", None)])
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("style", ["auto", "window"])
-def test_a_sweep_equals_separate_runs(name, temperature, style):
+def test_a_sweep_equals_separate_runs(name, extra, temperature, style, monkeypatch):
+    monkeypatch.setattr(lookups, "is_available", lambda device: extra is not None)
+    monkeypatch.setattr(lookups.LookupDecoder, "extra_tokens", extra)
     engine, sampling = thinker(name), Sampling(5, temperature)
     budgets = [Budget(most, style=style, closing="!") for most in (30, 11, 10, 1, 0)]
     cases = [([40 + n] * (3 + n), seed) for n in range(3) for seed in (n, n + 10)]
@@ -61,7 +63,7 @@ def test_a_sweep_feeds_its_prompt_and_its_thinking_once():
     engine._packs_exactly = False  # its check would be counted
     engine.run([sweep], Sampling(4, 0))
     assert [width for _, width in seen if width > 1] == [9]
-    assert len(seen) <= max(len(each.tokens) for each in sweep.traces) + 4 * (len("\n</think>") + 4)
+    assert sum(rows for rows, _ in seen) <= max(len(each.tokens) for each in sweep.traces) + 4 * (len("\n</think>") + 4)
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid"])

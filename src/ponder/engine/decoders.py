@@ -23,6 +23,7 @@ class Decoder(Protocol):
     """A batch of rows, each with a history of tokens. Both ways of feeding it return states for the head."""
 
     can_undo: bool
+    extra_tokens: int  # that one step can be fed, beyond one for each row
 
     def room(self, running: int) -> int:
         """How many more traces may start now."""
@@ -30,8 +31,8 @@ class Decoder(Protocol):
     def start(self, prompts: list[list[int]]) -> Tensor:
         """Add a row for each prompt."""
 
-    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
-        """Row i becomes row parents[i], less its last undo[i] tokens, and then tokens[i].
+    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
+        """Row i becomes row parents[i], less its last undo[i] tokens, and then the tokens of runs[i].
 
         A row with children is its own parent, or leaves.
         """
@@ -90,6 +91,6 @@ def _decode(policy: Policy, kind: DecoderKind, sequences: list[list[int]]) -> li
     rows = list(range(len(sequences)))
     decoder = kind(policy, len(rows) + 1, max(map(len, sequences)))
     states = [decoder.start([sequence[:-2] for sequence in sequences])]
-    states.append(decoder.advance([*rows, 0], [sequences[row][-2] for row in [*rows, 0]])[:-1])
-    states.append(decoder.advance([len(rows), *rows[1:]], [sequence[-1] for sequence in sequences]))
+    states.append(decoder.advance([*rows, 0], [sequences[row][-2:-1] for row in [*rows, 0]])[:-1])
+    states.append(decoder.advance([len(rows), *rows[1:]], [sequence[-1:] for sequence in sequences]))
     return list(policy.head(torch.stack(states, dim=1)))

@@ -5,6 +5,8 @@ in place, at nearly the speed of memory: an output is the values' rows weighted 
 scores is the transposed keys' rows weighted by a query.
 """
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,6 +27,8 @@ def whole_pages(tokens: int) -> int:
 
 
 class LookupDecoder(PooledDecoder):
+    extra_tokens = 256
+
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         super().__init__(policy, slots, whole_pages(length))
 
@@ -36,13 +40,18 @@ class LookupDecoder(PooledDecoder):
         padded[:, 0] = padded[:, 0].unflatten(2, (-1, PAGE)).mT.clone().reshape(padded[:, 0].shape)
         return super()._seat(prompt, padded, state)
 
-    def _plan(self, positions: list[int]) -> StepPlan:
-        return _LookupPlan(self.pool, self.policy.tensor(positions), whole_pages(max(positions) + 1))
+    def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
+        # A lookup can read any slot, so each token of a run goes in as a row of its own.
+        spans = list(map(range, positions, self.lengths))
+        rows, places = self.policy.tensor([(row, place) for row, span in enumerate(spans) for place in span]).T
+        states = self._forward(tokens, _LookupPlan(self.pool, rows, places, whole_pages(max(self.lengths))))
+        return states if len(tokens) == len(spans) else states[[end - 1 for end in accumulate(map(len, spans))]]
 
 
 class _LookupPlan(StepPlan):
-    def __init__(self, pool: Tensor, positions: Tensor, span: int) -> None:
+    def __init__(self, pool: Tensor, rows: Tensor, positions: Tensor, span: int) -> None:
         super().__init__(pool, positions, span)
+        self.rows = rows
         _, _, slots, heads, length, width = pool.shape
         self.paged = pool.view(-1, 2, slots, heads, length // PAGE, width, PAGE)
         self.page, self.place = positions // PAGE, positions % PAGE

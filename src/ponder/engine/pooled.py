@@ -17,7 +17,7 @@ PREFILL_TOKENS = 2048  # in one pass, which bounds its activations
 class PooledDecoder:
     """Row i lives in slot i, so attention reads the pool in place."""
 
-    can_undo = True
+    can_undo, extra_tokens = True, 0
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy = policy
@@ -45,25 +45,25 @@ class PooledDecoder:
             states += self._prefill(batch)
         return torch.stack(states)
 
-    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
+    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
         for row, parent in enumerate(parents):
             if row != parent:
                 used = self._span(self.lengths[parent])
                 self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
         positions = [self.lengths[parent] - back for parent, back in zip_longest(parents, undo, fillvalue=0)]
-        self.lengths = [position + 1 for position in positions]
-        return self._step(tokens, positions)
+        self.lengths = [position + len(run) for position, run in zip(positions, runs, strict=True)]
+        return self._step([token for run in runs for token in run], positions)
 
     def clear(self) -> None:
         self.lengths = []
 
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
-        plan = self._plan(positions)
+        """`positions` has that of each row's first new token."""
+        return self._forward(tokens, StepPlan(self.pool, self.policy.tensor(positions), max(self.lengths)))
+
+    def _forward(self, tokens: list[int], plan: "StepPlan") -> Tensor:
         inputs = self.policy.tensor(tokens)[:, None]
         return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
-
-    def _plan(self, positions: list[int]) -> "StepPlan":
-        return StepPlan(self.pool, self.policy.tensor(positions), max(positions) + 1)
 
     def _span(self, tokens: int) -> int:
         """How much of a slot this many tokens take."""

@@ -12,7 +12,7 @@ from ponder.thinking.sweep import Sweep
 
 Tick = Callable[[], None]
 _Row = list[Sweep]
-_Move = tuple[int, int, int]  # a row's parent, the tokens that it takes back, and the token that it is then fed
+_Move = tuple[int, int, tuple[int, ...]]  # a row's parent, how many tokens it takes back, and those that it is fed
 
 
 def schedule(
@@ -43,6 +43,7 @@ def schedule(
             extend([ready[index] for index in needed], latest if len(needed) == len(rows) else latest[needed])
 
         children: dict[_Move, _Row] = {}
+        extra = decoder.extra_tokens
         for parent, row in enumerate(rows):
             for sweep in row:
                 sweep.move_on()
@@ -53,13 +54,15 @@ def schedule(
                 elif (back and not decoder.can_undo) or draft.known == len(draft.trace.tokens):
                     waiting.appendleft([sweep])  # for a prefill of all that it has so far
                 else:
-                    children.setdefault((parent, back, draft.trace.tokens[draft.known]), []).append(sweep)
-                    draft.known += 1
+                    run = tuple(draft.trace.tokens[draft.known : draft.known + 1 + extra])
+                    children.setdefault((parent, back, run), []).append(sweep)
+                    draft.known += len(run)
+                    extra -= len(run) - 1
         moves = _arrange(list(children))
         rows = [children[move] for move in moves]
         if moves:
-            parents, undo, tokens = map(list, zip(*moves, strict=True))
-            states = [decoder.advance(parents, tokens, undo)]
+            parents, undo, runs = map(list, zip(*moves, strict=True))
+            states = [decoder.advance(parents, runs, undo)]
         else:
             states = []
             decoder.clear()

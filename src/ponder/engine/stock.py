@@ -14,7 +14,7 @@ from ponder.models.policy import Policy
 class StockDecoder:
     """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
 
-    can_undo = False  # a recurrent state cannot forget
+    can_undo, extra_tokens = False, 0  # a recurrent state cannot forget
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy, self.slots = policy, min(slots, 64)  # a batch's prompts are all computed in one pass
@@ -31,11 +31,11 @@ class StockDecoder:
         self.mask = self.policy.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         return self._feed([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
 
-    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
+    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
         if parents != list(range(len(self.mask))):
             self.cache.reorder_cache(self.policy.tensor(parents))
         self.mask = functional.pad(self.mask[parents], (0, 1), value=1)
-        return self._feed([[token] for token in tokens])
+        return self._feed([list(run) for run in runs])
 
     def clear(self) -> None:
         self.cache = None
@@ -57,7 +57,7 @@ class StockDecoder:
 class UncachedDecoder:
     """The last resort: every step runs each whole sequence again."""
 
-    can_undo = False
+    can_undo, extra_tokens = False, 0
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy, self.slots = policy, slots
@@ -70,8 +70,8 @@ class UncachedDecoder:
         self.rows += prompts
         return self._last_states(prompts)
 
-    def advance(self, parents: list[int], tokens: list[int], undo: Sequence[int] = ()) -> Tensor:
-        self.rows = [[*self.rows[parent], token] for parent, token in zip(parents, tokens, strict=True)]
+    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
+        self.rows = [[*self.rows[parent], *run] for parent, run in zip(parents, runs, strict=True)]
         return self._last_states(self.rows)
 
     def clear(self) -> None:
