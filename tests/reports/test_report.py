@@ -8,6 +8,7 @@ from runs import REWARDS
 
 import ponder
 from ponder.reports import samples
+from ponder.reports.charts import Chart, Series, draw
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><script>document.title=2</script> $a_$ &lt; <!--'
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
@@ -137,6 +138,11 @@ def test_charts_are_saved_as_files(cli, runs, tmp_path):
 def test_mistakes(cli, arguments, message):
     result = cli("report", *arguments)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_negative_values_stay_in_view():
+    svg = draw(Chart("reward", "Reward", "step", "reward", [Series("", [1, 2], [-40, -20])], shares=False), "svg")
+    assert "\u221230.0" in svg.decode()
 
 
 def test_a_long_run_gives_a_page_of_bounded_size(runs):

@@ -9,6 +9,7 @@ from string import ascii_uppercase
 from ponder.core.seeds import derive_seed
 from ponder.data.cells import as_text
 from ponder.data.rows import Row, is_blank, plain_name
+from ponder.data.splits import question_key
 
 STEM = frozenset(
     {
@@ -63,11 +64,10 @@ def with_shuffled_options(rows: Iterable[Row], seed: int) -> Iterator[Row]:
             continue
         try:
             options = [text for text in map(as_text, [cells["correctanswer"], *wrong]) if text]
-            order = random.Random(derive_seed(seed, as_text(cells.get("question")), *options)).sample(
-                range(len(options)), len(options)
-            )
+            asked = question_key([{"role": "user", "content": as_text(cells.get("question")) + options[0]}])
         except ValueError as error:
             yield replace(row, fault=f"its question or an option cannot be read: {error}")
             continue
+        order = random.Random(derive_seed(seed, asked)).sample(range(len(options)), len(options))
         choices = [options[index] for index in order]
         yield replace(row, cells=row.cells | {"choices": choices, "gold": ascii_uppercase[order.index(0)]})

@@ -104,7 +104,8 @@ def _scale(axes: Axes, chart: Chart, xs: list[float]) -> None:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_ylim(bottom=0)
+    if all(y >= 0 for each in chart.series for y in each.y):  # a reward may be negative
+        axes.set_ylim(bottom=0)
     if chart.shares:
         # Few heights, so that charts side by side tend to share one.
         axes.set_ylim(top=next((top for top in (0.1, 0.3) if axes.get_ylim()[1] <= top), 1.02))

@@ -40,11 +40,12 @@ def add_training(page: Page, folder: RunFolder) -> None:
 
     reinforced = folder.command == "grpo"
     tokens = f"reply tokens {'sampled' if reinforced else 'learnt'} so far (log scale)"
+    band = "The band is a 95% interval over held-out problems." if held_out else "Of the training rollouts."
     lengths = {"completion_tokens": "whole reply", "thinking_tokens": "thinking"}
     rewards = by_step("reward", "Reward", "mean reward", {"reward": ""})
     page.plot(
         [
-            accuracy("accuracy", "Accuracy", "step", "step", "The band is a 95% interval over held-out problems."),
+            accuracy("accuracy", "Accuracy", "step", "step", band),
             accuracy("compute", "Accuracy against compute", "compute", tokens, "Compute grows in step with tokens."),
             rewards if reinforced else by_step("loss", "Loss", "nats for each token", {"loss": ""}),
             by_step("length", "Reply length", "tokens", lengths),
