@@ -35,8 +35,7 @@ def show_evaluation(summary: Row) -> None:
         _table(table)
     for note in wording.notes(summary):
         _say(note)
-    if "report" in summary:
-        _say(f"Charts and samples are in {summary['report']}")
+    _say(f"Charts and samples are in {summary['report']}")
     if advice := wording.advice(summary):
         _say(advice, "bold")
 

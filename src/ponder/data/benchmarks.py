@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from string import ascii_uppercase
 
 from ponder.core.seeds import derive_seed
@@ -57,13 +58,13 @@ def benchmark_named(name: str) -> Benchmark | None:
 def with_shuffled_options(rows: Iterable[Row], seed: int) -> Iterator[Row]:
     """GPQA stores the correct option apart from the others. Such a row gets `choices`, and a letter as its `gold`."""
     for row in rows:
-        cells = {plain_name(name): value for name, value in row.cells.items()}
-        wrong = [value for name, value in sorted(cells.items()) if re.fullmatch(r"incorrectanswer\d", name)]
-        if not wrong or is_blank(cells.get("correctanswer")):
+        columns, incorrect = _columns(tuple(row.cells))
+        cells = {plain: row.cells[name] for plain, name in columns.items()} if incorrect else {}
+        if is_blank(cells.get("correctanswer")):
             yield row
             continue
         try:
-            options = [text for text in map(as_text, [cells["correctanswer"], *wrong]) if text]
+            options = [text for text in (as_text(cells[name]) for name in ["correctanswer", *incorrect]) if text]
             asked = question_key([{"role": "user", "content": as_text(cells.get("question")) + options[0]}])
         except ValueError as error:
             yield replace(row, fault=f"its question or an option cannot be read: {error}")
@@ -71,3 +72,10 @@ def with_shuffled_options(rows: Iterable[Row], seed: int) -> Iterator[Row]:
         order = random.Random(derive_seed(seed, asked)).sample(range(len(options)), len(options))
         choices = [options[index] for index in order]
         yield replace(row, cells=row.cells | {"choices": choices, "gold": ascii_uppercase[order.index(0)]})
+
+
+@lru_cache(maxsize=1)  # every row of every source comes here, and most have the same columns
+def _columns(names: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
+    """The columns by their plain names, and which of those hold incorrect options."""
+    columns = {plain_name(name): name for name in names}
+    return columns, sorted(plain for plain in columns if re.fullmatch(r"incorrectanswer\d", plain))

@@ -27,10 +27,10 @@ class _Run:
     def rows(self) -> Iterator[Row]:
         """Its last evaluation. Problems go by their question, since ids depend on the source and the seed."""
         last = max((each["step"] for each in self.folder.read("evaluations")), default=0)
-        added = self.folder.config().get("instruction") or ""
+        added = question_key([{"role": "user", "content": self.folder.config().get("instruction") or ""}])
         for row in self.folder.read("samples"):
             if (row["phase"], row["step"]) == ("eval", last):
-                asked = question_key(row["messages"]).removesuffix(question_key([{"role": "user", "content": added}]))
+                asked = question_key(row["messages"]).removesuffix(added)
                 name = digest(f"{asked}\n{row['gold']}")
                 yield row | {"id": name, "set": self.sets.setdefault(name, row.get("set", ""))}
 
