@@ -11,7 +11,7 @@ from parity import assert_samples_as_stock, assert_trains_as_stock
 from torch import nn
 
 from ponder.engine import Engine
-from ponder.models import adapters, linear, shortcuts
+from ponder.models import adapters, fused, linear, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
 
@@ -34,6 +34,40 @@ def test_fused_norms(name, caplog):
     assert_trains_as_stock(policy, model())
 
 
+@pytest.mark.parametrize("name", tiny.FAST)
+def test_layers_are_fused_in_llamas_family_alone(name, caplog):
+    """test_parity.py then holds them to the stock model."""
+    fused_layers = [module for module in tiny.policy(name).model.modules() if "forward" in vars(module)]
+    count = sum(type(module).__name__.endswith(("Attention", "MLP")) for module in fused_layers)
+    assert count == 4 * (name in ("llama", "qwen2", "qwen3", "sliding"))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_fused_layers_keep_biases_and_scaled_rotations(name, caplog):
+    def model():
+        rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 256}
+        return tiny.adapted(tiny.model(name, attention_bias=True, mlp_bias=True, rope_parameters=rope))
+
+    policy = Policy(model(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+    assert_samples_as_stock(Engine(policy), model())
+    assert_trains_as_stock(policy, model())
+    assert not caplog.text
+
+
+def test_fused_layers_that_are_wrong_are_not_used_even_when_packed(caplog, monkeypatch):
+    monkeypatch.setattr(fused, "_rotate", lambda x, cos, sin: x)
+    assert_samples_as_stock(Engine(tiny.policy(eos=range(6, 26))), tiny.model())
+    assert [message.partition(":")[0] for message in caplog.messages] == ["The layers run unfused, which is slower"]
+
+
+def test_a_model_that_falls_back_late_gets_its_own_layers_again():
+    policy = tiny.policy(eos=range(6, 26))
+    policy.fall_back("a test says so")
+    assert_samples_as_stock(Engine(policy), tiny.model())
+    assert_trains_as_stock(policy, tiny.model())
+
+
 def test_a_shortcut_that_is_wrong_is_undone_with_a_reason(caplog):
     policy = tiny.policy()
     policy.speed_up("norms", dict.fromkeys(shortcuts.fused_norms(policy.core), torch.tanh))
@@ -44,7 +78,7 @@ def test_a_shortcut_that_is_wrong_is_undone_with_a_reason(caplog):
 def test_fused_adapters_are_pefts(caplog):
     ours, theirs = (tiny.adapted(adapters.add(tiny.model("qwen2"), 4, 0)) for _ in range(2))
     policy = Policy(ours, ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
-    assert sum("forward" in vars(module) for module in ours.modules()) == 14
+    assert sum("forward" in vars(module) for module in ours.modules() if hasattr(module, "lora_A")) == 14
     assert_samples_as_stock(Engine(policy), theirs)
     assert_trains_as_stock(policy, theirs)
     assert not caplog.text
@@ -89,7 +123,7 @@ def test_weights_are_packed_anew_for_each_rollout_and_only_if_there_is_room(monk
         policy.model.load_state_dict(stock.state_dict())
         products.clear()
         assert_samples_as_stock(engine, stock)
-        assert len(products) > 200
+        assert len(products) > 9 * 12  # four in each of two layers and the head's, for a dozen steps
 
 
 @needs_onednn

@@ -12,7 +12,6 @@ from ponder.engine import lookups
 from ponder.engine.graphs import GraphedDecoder, Graphs, Record, Recorder
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
-from ponder.models import linear
 from ponder.models.policy import Policy
 from ponder.models.shortcuts import replaced
 
@@ -77,7 +76,7 @@ def graphed(policy: Policy, record: Record) -> DecoderKind:
 
 def packs_exactly(policy: Policy, kind: DecoderKind) -> bool:
     def decode(sequences: list[list[int]]) -> list[Tensor]:
-        with replaced(linear.packed(policy.core)):
+        with replaced(policy.packed()):
             return _decode(policy, kind, sequences)
 
     # The weights may have been trained since the stock logits were taken.

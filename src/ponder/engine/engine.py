@@ -120,7 +120,7 @@ class Engine:
 
     def _packed(self, spare: int) -> Forwards:
         fits = 0 < linear.packed_bytes(self.policy.core) <= spare
-        return linear.packed(self.policy.core) if fits and self._packs_exactly else {}
+        return self.policy.packed() if fits and self._packs_exactly else {}
 
     @cached_property
     def _packs_exactly(self) -> bool:

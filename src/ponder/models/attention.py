@@ -3,19 +3,15 @@
 Stock modules project and rotate; a `Plan`, passed down as a keyword argument, says who attends to whom.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ponder.models.tree import Tree
-
 NAME = "ponder"
-BLOCK = 256  # runs shorter than this share one masked call
 
 
 @dataclass(frozen=True)
@@ -55,77 +51,17 @@ def mask_bias(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tenso
     return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-@dataclass
-class _Block:
-    """Consecutive runs of a tree, and the nodes that any of them can see."""
-
-    paths: list[Tensor]
-    counts: list[int]
-    keys: Tensor
-    biases: dict[int | None, Tensor] = field(default_factory=dict)
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.window and layer.window >= max(map(len, self.paths)):
-            layer = replace(layer, window=None)
-        if query.requires_grad and (layer.softcap or len(self.keys) > query.shape[2] + BLOCK):
-            # Capped scores, and each block's copy of a long prefix, are too large to keep for the backward pass.
-            out: Tensor = checkpoint(self._attend, layer, query, key, value, use_reentrant=False)
-            return out
-        return self._attend(layer, query, key, value)
-
-    def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = key.index_select(2, self.keys), value.index_select(2, self.keys)
-        if layer.softcap or not query.is_cpu:  # a GPU's kernels for masks want a key head for each query head
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        prefix = len(self.keys) - query.shape[2]
-        long = len(self.keys) > 2 * BLOCK or not query.is_cpu  # a CPU skips no work in a shorter causal run
-        if long and len(self.paths) == 1 and prefix <= query.shape[2] and not (layer.window or layer.softcap):
-            # A long run needs no quadratic mask: blank queries for its prefix make it plainly causal.
-            query = functional.pad(query, (0, 0, prefix, 0))
-            return attend(layer, query, key, value, None)[:, :, prefix:]
-        if layer.window not in self.biases:
-            self.biases[layer.window] = mask_bias(self._distance(), layer.window, working_dtype(query))
-        return attend(layer, query, key, value, self.biases[layer.window])
-
-    def _distance(self) -> Tensor:
-        """How far each key lies behind each query along the query's path; negative if it is not on it."""
-        rows = []
-        for path, count in zip(self.paths, self.counts, strict=True):
-            along = torch.arange(len(path), device=path.device, dtype=torch.int32)
-            place = torch.full_like(self.keys, len(path), dtype=torch.int32)
-            place[torch.searchsorted(self.keys, path)] = along
-            rows.append(along[-count:, None] - place)
-        return torch.cat(rows)
-
-
-class TreePlan:
-    """Each node attends to its ancestors. Work follows the sequences' lengths, not the tree's size squared."""
-
-    def __init__(self, tree: Tree, device: torch.device, *, record: bool = False) -> None:
-        self.recorded: list[Tensor] | None = [] if record else None  # for each layer [2, heads, nodes, width]
-        bundles: list[list[tuple[int, int]]] = []
-        for run in tree.runs:
-            if not bundles or sum(count for _, count in bundles[-1]) + run[1] > BLOCK:
-                bundles.append([])
-            bundles[-1].append(run)
-        self.blocks = []
-        for bundle in bundles:
-            paths = [torch.tensor(tree.paths[sequence], device=device) for sequence, _ in bundle]
-            self.blocks.append(_Block(paths, [count for _, count in bundle], torch.cat(paths).unique()))
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self.recorded is not None:
-            self.recorded.append(torch.cat([key, value]))
-        queries = query.split([sum(block.counts) for block in self.blocks], dim=2)
-        parts = [block.attend(layer, q, key, value) for block, q in zip(self.blocks, queries, strict=True)]
-        return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)  # laid out as the model wants it
-
-
 def _window(config: Any, index: int, passed: int | None) -> int | None:
     # The config comes first: stock masks are made from it, and some models never pass their window on.
     if kinds := getattr(config, "layer_types", None):
         return config.sliding_window if kinds[index] == "sliding_attention" else None
     return config.sliding_window if hasattr(type(config), "sliding_window") else passed
+
+
+def describe(module: Any, **passed: Any) -> Layer:
+    """From an attention module, and what it passes to its attention function."""
+    window = _window(module.config, module.layer_idx, passed.get("sliding_window"))
+    return Layer(module.layer_idx, passed.get("scaling"), window or None, passed.get("softcap"))
 
 
 def _attention(
@@ -137,10 +73,7 @@ def _attention(
         raise NotImplementedError("it adds a bias of its own to attention")
     if "plan" not in kwargs:
         raise NotImplementedError("it does not pass arguments on to attention")
-    index: Any = module.layer_idx
-    window = _window(module.config, index, kwargs.get("sliding_window"))
-    layer = Layer(index, kwargs.get("scaling"), window or None, kwargs.get("softcap"))
-    return kwargs["plan"].attend(layer, query, key, value).transpose(1, 2).contiguous(), None
+    return kwargs["plan"].attend(describe(module, **kwargs), query, key, value).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -1,6 +1,7 @@
 """Linear layers on the CPU, where PyTorch's default is slow for few rows and for bfloat16 that it emulates."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,13 +28,33 @@ def packed_bytes(model: nn.Module) -> int:
 
 
 def packed(model: nn.Module) -> Forwards:
-    """For sampling: a copy of the weights as they are now, laid out in the order in which oneDNN reads them."""
-    forwards = {}
-    for layer in _layers(model):
-        weight = layer.weight.detach().to(_working_dtype(layer.weight))
-        bias = None if layer.bias is None else layer.bias.detach().to(weight.dtype)
-        forwards[layer] = partial(_packed, torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias)
-    return forwards  # type: ignore[return-value]
+    """For sampling: a copy of the weights, made at its first use, in the order in which oneDNN reads them."""
+    return {layer: _Packed([layer]) for layer in _layers(model)}
+
+
+def packed_together(siblings: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]] | None:
+    """The same for layers with one input, as one product. An adapter stands in the way."""
+    if any(type(layer) is not nn.Linear for layer in siblings):
+        return None
+    product, sizes = _Packed(siblings), [layer.out_features for layer in siblings]
+    return lambda x: product(x).split_with_sizes(sizes, -1)
+
+
+class _Packed:
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self.layers = layers
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        dtype = _working_dtype(self.layers[0].weight)
+        weights = [layer.weight.detach().to(dtype) for layer in self.layers]
+        biases = [layer.bias.detach().to(dtype) for layer in self.layers if layer.bias is not None]
+        joined = torch.cat(weights) if weights[1:] else weights[0]
+        return torch.ops.mkldnn._reorder_linear_weight(joined, 32), torch.cat(biases) if biases else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self.operands
+        return _packed(weight, bias, x) if x.dtype == weight.dtype else _packed(weight, bias, x.float()).to(x.dtype)
 
 
 def _layers(model: nn.Module) -> list[nn.Linear]:
@@ -45,8 +66,8 @@ def _working_dtype(weight: Tensor) -> torch.dtype:
 
 
 def _packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
-    return y.to(x.dtype)
+    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return y
 
 
 def _single(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -12,10 +12,11 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, linear, probe, shortcuts
+from ponder.models import adapters, attention, fused, linear, probe, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.head import Head, candidate_heads
 from ponder.models.tree import merge
+from ponder.models.tree_plan import TreePlan
 
 
 class Policy:
@@ -31,6 +32,7 @@ class Policy:
         self.device: torch.device = self.core.device
         self.fallback: str | None = None  # why stock attention runs in place of ponder's, if it does
         self._stock_attention = self.core.config._attn_implementation
+        self._unfused: shortcuts.Forwards = {}  # the stock forward functions of fused layers, which need a plan
 
         self.sample = probe.Sample(self.core)
         self.vocabulary: int = self.sample.logits[0].shape[-1]
@@ -46,8 +48,9 @@ class Policy:
             self.core.set_attn_implementation(attention.NAME)
             if reason := self.sample.fault("packed", self._packed_logits):
                 self.fall_back(reason)
-        if self.device.type != "cpu":
-            self.speed_up("norms", shortcuts.fused_norms(self.core))
+        if not self.fallback:
+            self._unfused = self.speed_up("layers", fused.layers(self.core))
+        self.speed_up("norms", shortcuts.fused_norms(self.core))
         if not linear.emulates(self.core.get_input_embeddings().weight):
             self.speed_up("adapters", shortcuts.fused_adapters(self.core))
 
@@ -60,13 +63,22 @@ class Policy:
         log.warning("%s runs on the slower stock cache: %s.", type(self.core).__name__, reason)
         self.fallback = reason
         self.core.set_attn_implementation(self._stock_attention)
+        shortcuts.replace(self._unfused)
+        self._unfused = {}
 
-    def speed_up(self, what: str, forwards: shortcuts.Forwards) -> None:
-        """Use these forward functions from now on, if the logits stay the stock model's."""
+    def speed_up(self, what: str, forwards: shortcuts.Forwards) -> shortcuts.Forwards:
+        """Use these forward functions from now on, if the logits stay the stock model's. Returns those replaced."""
         before = shortcuts.replace(forwards)
         if forwards and (reason := self.sample.fault("fused", self._packed_logits)):
             log.warning("The %s run unfused, which is slower: %s.", what, reason)
             shortcuts.replace(before)
+            return {}
+        return before
+
+    def packed(self) -> shortcuts.Forwards:
+        """For sampling on a CPU, from the weights as they are now."""
+        joined = fused.layers(self.core, linear.packed_together) if self._unfused else {}
+        return {**linear.packed(self.core), **joined}
 
     def run(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """What the head takes, as [batch, tokens, width]."""
@@ -83,7 +95,7 @@ class Policy:
             rows = [range(i * width, i * width + len(sequence)) for i, sequence in enumerate(sequences)]
             return self.run(self.tensor(padded)).flatten(0, 1), rows
         tree = merge(sequences)
-        plan = attention.TreePlan(tree, self.device)
+        plan = TreePlan(tree, self.device)
         states = self.run(self.tensor([tree.tokens]), position_ids=self.tensor([tree.positions]), plan=plan)
         return states[0], tree.paths
 

@@ -57,17 +57,24 @@ class Sample:
 
     @torch.no_grad()
     def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> str | None:
-        try:
-            errors = [_difference(got, want[-len(got) :]) for got, want in pairs()]
-        except NotImplementedError as failure:
-            return str(failure)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:  # an architecture that we have never seen may fail in any way
-            cause = str(failure).strip().partition("\n")[0][:100].rstrip(".")
-            return f"{path} inference fails with {type(failure).__name__} ({cause})"
-        wrong = [error for error in errors if not error <= self.tolerance]
-        return f"{path} logits differ from stock by {max(wrong):.2g}" if wrong else None
+        def errors() -> list[float]:
+            return [_difference(got, want[-len(got) :]) for got, want in pairs()]
+
+        return fault(path, "logits differ from stock", errors, self.tolerance)
+
+
+def fault(path: str, complaint: str, errors: Callable[[], list[float]], tolerance: float) -> str | None:
+    """Why a fast path cannot be used, if it fails or any of its errors is too large."""
+    try:
+        wrong = [error for error in errors() if not error <= tolerance]
+    except NotImplementedError as failure:
+        return str(failure).partition(". ")[0]  # ours have one sentence, and PyTorch's a page
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # an architecture that we have never seen may fail in any way
+        cause = str(failure).strip().partition("\n")[0][:100].rstrip(".")
+        return f"{path} inference fails with {type(failure).__name__} ({cause})"
+    return f"{path} {complaint} by {max(wrong):.2g}" if wrong else None
 
 
 def _difference(got: Tensor, want: Tensor) -> float:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+Run = tuple[list[int], int]  # a path, and how many nodes at its end are its own
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -11,7 +13,7 @@ class Tree:
     tokens: list[int]
     positions: list[int]
     paths: list[list[int]]  # for each sequence, the node of each of its tokens
-    runs: list[tuple[int, int]]  # in layout order: (sequence, how many nodes it adds)
+    runs: list[Run]  # in layout order
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -33,6 +35,6 @@ def merge(sequences: Sequence[list[int]]) -> Tree:
         tree.tokens.extend(sequence[shared:])
         tree.positions.extend(range(shared, len(sequence)))
         if added:
-            tree.runs.append((index, added))
+            tree.runs.append((path, added))
         previous = sequence
     return tree

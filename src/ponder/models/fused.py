@@ -1,0 +1,77 @@
+"""Llama's attention and MLP, which Qwen and Mistral copy, in fewer operations.
+
+A decoding step is bound more by the number of its operations than by their size.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ponder.models.attention import Layer, Plan, describe
+from ponder.models.shortcuts import Forwards
+
+# By name, since a short probe could miss what a look-alike does differently.
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+Products = Callable[[Tensor], Sequence[Tensor]]  # of several linear layers with one input
+Join = Callable[[Sequence[nn.Module]], Products | None]
+
+
+def layers(model: Any, join: Join = lambda siblings: None) -> Forwards:
+    """For a model that runs on ponder's attention. `join` may offer one product in place of several."""
+    if type(model.base_model).__name__.removesuffix("Model") not in FAMILIES:
+        return {}
+
+    def products(*siblings: nn.Module) -> Products:
+        return join(siblings) or partial(_apart, siblings)
+
+    rotary = model.base_model.rotary_emb
+    forwards: dict[nn.Module, Callable[..., Any]] = {rotary: partial(_angles, rotary)}
+    for layer in model.base_model.layers:
+        heads, mlp = layer.self_attn, layer.mlp
+        project = products(heads.q_proj, heads.k_proj, heads.v_proj)
+        forwards[heads] = partial(_attention, heads, describe(heads, scaling=heads.scaling), project)
+        forwards[mlp] = partial(_mlp, mlp, products(mlp.gate_proj, mlp.up_proj))
+    return forwards
+
+
+def _apart(siblings: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+    return [sibling(x) for sibling in siblings]
+
+
+def _angles(rotary: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """Cosines and sines for all heads. The sines take the rotation's sign, once for all layers."""
+    cos, sin = type(rotary).forward(rotary, *arguments, **options)
+    first, second = sin.chunk(2, -1)
+    return cos[:, :, None], torch.cat([-first, second], -1)[:, :, None]
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def _attention(
+    module: Any,
+    layer: Layer,
+    products: Products,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    plan: Plan,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    shape = (*hidden_states.shape[:-1], -1, module.head_dim)
+    query, key, value = [each.view(shape) for each in products(hidden_states)]
+    if "q_norm" in module._modules:
+        query, key = module.q_norm(query), module.k_norm(key)
+    query, key = _rotate(query, *position_embeddings), _rotate(key, *position_embeddings)
+    out = plan.attend(layer, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    return module.o_proj(out.transpose(1, 2).flatten(2)), None
+
+
+def _mlp(module: Any, products: Products, x: Tensor) -> Tensor:
+    gate, up = products(x)
+    out: Tensor = module.down_proj(module.act_fn(gate) * up)
+    return out

@@ -1,0 +1,159 @@
+"""Each way of attending over a tree, against every node's own attention in float64."""
+
+import random
+
+import flash
+import pytest
+import tiny
+import torch
+from parity import assert_trains_as_stock
+
+from ponder.models import blocks, memory, tiles, varlen
+from ponder.models.attention import Layer
+from ponder.models.recompute import recomputing
+from ponder.models.tree import merge
+from ponder.models.tree_plan import TreePlan
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def tiled(monkeypatch):
+    monkeypatch.setattr(tiles, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tiles, "QUERIES", 8)
+    monkeypatch.setattr(tiles, "KEPT", 16)
+
+
+@pytest.fixture
+def with_flash(monkeypatch):
+    monkeypatch.setattr(varlen, "has_kernel", lambda query: True)
+    varlen._is_right.cache_clear()
+    yield flash.kernels
+    varlen._is_right.cache_clear()
+
+
+def exact(tree, layer, query, key, value):
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    outputs = {}
+    for path in tree.paths:
+        for place, node in enumerate(path):
+            seen = path[: place + 1][-(layer.window or len(path)) :]
+            scores = query[:, :, [node]] @ key[:, :, seen].mT * (layer.scale or query.shape[-1] ** -0.5)
+            outputs[node] = scores.softmax(-1) @ value[:, :, seen]
+    return torch.cat([outputs[node] for node in sorted(outputs)], 2)
+
+
+def error(got, want):
+    return (got - want).norm() / want.norm()
+
+
+def assert_exact(plan, tree, layer, inputs, above, device="cpu"):
+    ours = [each.clone().to(device).requires_grad_() for each in inputs]
+    theirs = [each.double().requires_grad_() for each in inputs]
+    got, want = plan.attend(layer, *ours).cpu(), exact(tree, layer, *theirs)
+    got.backward(above)
+    want.backward(above.double())
+    assert error(got, want) < 0.004
+    assert max(error(a.grad.cpu(), b.grad) for a, b in zip(ours, theirs, strict=True)) < 0.012
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    ("way", "device"),
+    [
+        *((way, "cpu") for way in (blocks.Blocks, tiles.Tiles, varlen.Varlen)),
+        *(pytest.param(way, "cuda", marks=needs_gpu) for way in (blocks.Blocks, varlen.Varlen)),
+    ],
+)
+def test_values_and_gradients_on_random_trees(way, device, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    sequences = [[0, 1]]
+    for _ in range(rng.randint(1, 6)):
+        sequences.append(rng.choice(sequences)[: rng.randrange(30)] + rng.choices(range(9), k=rng.randint(1, 30)))
+    tree, (heads, group) = merge(sequences), rng.choice([(1, 1), (1, 4), (3, 1), (2, 3)])
+    *inputs, above = (torch.randn(1, n * heads, len(tree.tokens), 16).bfloat16() for n in (group, 1, 1, group))
+    plan = way(tree.runs, torch.device(device))
+    with flash.kernels():
+        for window in (None, rng.choice([2, 5, 20])):
+            assert_exact(plan, tree, Layer(0, rng.choice([None, 0.3]), window, None), inputs, above, device)
+
+
+def test_keys_as_large_as_qwens_keep_their_differences():
+    torch.manual_seed(0)
+    tree, layer = merge([list(range(60))]), Layer(0, None, None, None)
+    query, key, value, above = torch.randn(4, 1, 2, 60, 16).bfloat16()
+    query[..., 0], key[..., 0] = 20, 200  # every score is near 1,000
+    assert_exact(tiles.Tiles(tree.runs, key.device), tree, layer, (query, key, value), above)
+
+
+@pytest.mark.parametrize("name", ["llama", "sliding", "soft-capped", "learned-positions"])
+def test_a_model_in_bfloat16_has_as_good_a_gradient_in_tiles_as_without(name, monkeypatch):
+    def gradient(dtype):
+        policy = tiny.policy(name, torch.bfloat16)
+        policy.model.to(dtype)
+        states, _ = policy.states([list(range(6, 90)), [*range(6, 30), *range(100, 140)]])
+        states[:, :8].float().sum().backward()
+        return torch.cat([weight.grad.flatten().float() for weight in policy.backbone.parameters()])
+
+    want, tiled = gradient(torch.float32), gradient(torch.bfloat16)
+    monkeypatch.setattr(tiles, "suits", lambda *_: False)
+    plain = gradient(torch.bfloat16)
+    assert torch.equal(tiled, plain) == (name == "soft-capped")
+    assert error(tiled, want) < 1.25 * error(plain, want)
+
+
+@pytest.mark.parametrize("level", ["cheap", "layers"])
+def test_recomputing_gives_the_same_gradient(level):
+    def gradient(level):
+        policy = tiny.policy(dtype=torch.bfloat16, num_key_value_heads=1)
+        with recomputing(policy.model, level):
+            policy.states([list(range(40)), [0, 1, 2, 9, 9]])[0][:, 0].sum().backward()
+        return [weight.grad for weight in policy.backbone.parameters()]
+
+    assert all(map(torch.equal, gradient(level), gradient("none")))
+
+
+def test_what_is_kept_for_the_backward_pass_grows_with_the_tokens_alone(monkeypatch):
+    monkeypatch.setattr(tiles, "QUERIES", 96)
+    policy = tiny.policy(dtype=torch.bfloat16)
+    short, long = (memory.kept_by(lambda n=n: policy.states([[7] * n])) / n for n in (200, 2000))
+    assert long < 1.1 * short
+
+
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
+@pytest.mark.parametrize("name", ["qwen2", "sliding", "soft-capped"])
+def test_a_model_trains_with_one_call_of_flash_attention_in_each_layer(name, recompute, with_flash, caplog):
+    with with_flash() as calls:
+        policy = tiny.policy(name)
+        calls.clear()
+        assert_trains_as_stock(policy, tiny.model(name), recompute=recompute)
+    assert len(calls) == (0 if name == "soft-capped" else 4 if recompute == "layers" else 2)
+    assert not caplog.text
+
+
+def test_a_kernel_with_wrong_gradients_gives_way_to_blocks(with_flash, caplog):
+    with with_flash(gradient_factor=2):
+        assert_trains_as_stock(tiny.policy(), tiny.model())
+    [message] = caplog.messages
+    assert "a block at a time, which is slower: variable-length results differ from plain attention's by 1" in message
+
+
+def test_a_missing_kernel_gives_way_to_blocks(with_flash, caplog):
+    assert_trains_as_stock(tiny.policy(), tiny.model())
+    [message] = caplog.messages
+    assert "a block at a time" in message
+    assert "\n" not in message
+
+
+def test_a_long_prefix_is_not_copied_for_each_of_many_short_runs(with_flash):
+    tree = merge([[0] * 100 + [last] for last in range(50)])
+    with with_flash() as calls:
+        TreePlan(tree, torch.device("cpu")).attend(Layer(0, None, None, None), *torch.zeros(3, 1, 2, 150, 8))
+    assert not calls
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(12, 2, 128), (9, 3, 64)])
+def test_a_gpus_flash_attention_passes_its_check(shape):
+    assert varlen._is_right(torch.device("cuda"), torch.bfloat16, *shape)
