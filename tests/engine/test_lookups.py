@@ -1,0 +1,34 @@
+"""Rows read their prompt from a sibling's slot, which must hold whatever becomes of that sibling."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from parity import tokens
+
+from ponder.engine import lookups
+
+
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_rows_that_fork_leave_join_and_take_tokens_back_keep_their_own_history(seed, monkeypatch):
+    monkeypatch.setattr(lookups, "PAGE", 4)
+    rng, name = random.Random(seed), ("llama", "sliding")[seed % 2]
+    policy, stock = tiny.policy(name), tiny.model(name)
+    decoder, rows = lookups.LookupDecoder(policy, 6, 80), []
+    for _ in range(15):
+        if rng.random() < 0.1:
+            decoder.clear()
+            rows = []
+        if not rows or (len(rows) < 6 and rng.random() < 0.3):
+            rows.append(tokens(rng, rng.randint(1, 20)))
+            decoder.start(rows[-1:])
+        count = rng.randint(max(1, len(rows) - 1), min(6, len(rows) + 2))
+        sources = [row for row in range(len(rows)) if row >= count or rng.random() < 0.7] or [0]
+        parents = [row if row in sources else rng.choice(sources) for row in range(count)]
+        undo = [rng.randrange(len(rows[parent])) * (rng.random() < 0.2) for parent in parents]
+        runs = [tokens(rng, rng.choice([1, 1, 3])) for _ in parents]
+        rows = [rows[p][: len(rows[p]) - back] + run for p, back, run in zip(parents, undo, runs, strict=True)]
+        expected = torch.stack([stock(torch.tensor([row]), use_cache=False).logits[0, -1] for row in rows])
+        torch.testing.assert_close(policy.head(decoder.advance(parents, runs, undo)), expected, atol=2e-4, rtol=0)
