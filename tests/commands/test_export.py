@@ -1,3 +1,5 @@
+import gc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import ponder
 from ponder import PonderError
+from ponder.models import exporting
 
 HERE = {"device": "cpu", "dtype": "float32", "max_tokens": 40}
 
@@ -41,6 +44,29 @@ def test_an_export_that_lost_its_fine_tuning_is_not_kept(adapted, monkeypatch):
     with pytest.raises(PonderError, match="differs from the run in its logits"):
         ponder.export(run=adapted)
     assert not list(adapted.glob("export*"))
+
+
+def test_the_model_is_freed_before_its_export_is_loaded(reasoner, tmp_path, monkeypatch):
+    weights, alive = [], []
+    bake, load = exporting._bake, exporting.AutoTokenizer.from_pretrained
+
+    def note(policy, config):
+        weights.extend(map(weakref.ref, policy.model.parameters()))
+        bake(policy, config)
+
+    def count(*arguments, **options):
+        alive.append(sum(weight() is not None for weight in weights))
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(exporting, "_bake", note)
+    monkeypatch.setattr(exporting.AutoTokenizer, "from_pretrained", count)
+    gc.disable()
+    try:
+        ponder.export(run=reasoner[0], out=tmp_path / "out")
+    finally:
+        gc.enable()
+    assert weights
+    assert not any(alive)
 
 
 def test_the_card_has_results_and_settings_and_no_path(reasoner, tmp_path, cli):

@@ -8,11 +8,12 @@ import tiny
 import torch
 from parity import assert_trains_as_stock
 
-from ponder.models import blocks, memory, tiles, varlen
+from ponder.models import attention, blocks, memory, tiles, varlen
 from ponder.models.attention import Layer
 from ponder.models.recompute import recomputing
 from ponder.models.tree import merge
 from ponder.models.tree_plan import TreePlan
+from ponder.train.costs import Costs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -151,6 +152,22 @@ def test_a_long_prefix_is_not_copied_for_each_of_many_short_runs(with_flash):
     with with_flash() as calls:
         TreePlan(tree, torch.device("cpu")).attend(Layer(0, None, None, None), *torch.zeros(3, 1, 2, 150, 8))
     assert not calls
+
+
+@pytest.mark.parametrize("way", ["tiles", "varlen"])
+@pytest.mark.parametrize(("prompt", "replies", "reply"), [(300, 8, 60), (1, 2, 500), (450, 30, 2)])
+def test_no_tree_keeps_more_than_was_planned(way, prompt, replies, reply, with_flash, monkeypatch):
+    monkeypatch.setattr(tiles, "QUERIES", 96)
+    monkeypatch.setattr(tiles, "KEPT", 512)
+    monkeypatch.setattr(varlen, "has_kernel", lambda like: way == "varlen")
+    monkeypatch.setattr(tiles, "suits", lambda like: way == "tiles")
+    for module in (attention, blocks):  # as on a GPU
+        monkeypatch.setattr(module, "working_dtype", lambda like: like.dtype)
+    with with_flash():
+        policy = tiny.policy(dtype=torch.bfloat16, num_key_value_heads=4)
+        fixed, each = Costs(policy).at("none")
+        kept = memory.kept_by(lambda: policy.states([[7] * prompt + [8 + n] * reply for n in range(replies)]))
+    assert kept <= fixed + each * (prompt + replies * reply)
 
 
 @needs_gpu

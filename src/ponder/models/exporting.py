@@ -1,5 +1,6 @@
 """Writing a model for other tools, and checking it as they will read it."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
     _bake(policy, config)
     policy.save(out)
     del policy
+    gc.collect()  # its modules and their faster forward functions hold each other
 
     tokenizer: Any = AutoTokenizer.from_pretrained(out, trust_remote_code=False)
     model: Any = AutoModelForCausalLM.from_pretrained(out, dtype=getattr(torch, dtype), **SAFE)

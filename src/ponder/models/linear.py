@@ -1,13 +1,14 @@
 """Linear layers on the CPU, where PyTorch's default is slow for few rows and for bfloat16 that it emulates."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ponder.models.device import has_bfloat16
+from ponder.models.fused import Join, Products
 from ponder.models.shortcuts import Forwards
 
 WIDE = 2**15  # outputs from which oneDNN beats BLAS: the size of a vocabulary
@@ -27,34 +28,32 @@ def packed_bytes(model: nn.Module) -> int:
     return sum(layer.weight.numel() * _working_dtype(layer.weight).itemsize for layer in _layers(model))
 
 
-def packed(model: nn.Module) -> Forwards:
-    """For sampling: a copy of the weights, made at its first use, in the order in which oneDNN reads them."""
-    return {layer: _Packed([layer]) for layer in _layers(model)}
+def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {}) -> Forwards:
+    """For sampling: a copy of the weights as they are now, laid out in the order in which oneDNN reads them.
+
+    `fuse` gives modules whose layers with one input are packed as one, unless an adapter stands in the way.
+    """
+    apart = dict.fromkeys(_layers(model))
+
+    def join(siblings: Sequence[Any]) -> Products | None:
+        if not all(layer in apart for layer in siblings):
+            return None
+        for layer in siblings:
+            del apart[layer]
+        product, sizes = _pack(siblings), [layer.out_features for layer in siblings]
+        return lambda x: product(x).split_with_sizes(sizes, -1)
+
+    fused = fuse(join)
+    return {**fused, **{layer: _pack([layer]) for layer in apart}}
 
 
-def packed_together(siblings: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]] | None:
-    """The same for layers with one input, as one product. An adapter stands in the way."""
-    if any(type(layer) is not nn.Linear for layer in siblings):
-        return None
-    product, sizes = _Packed(siblings), [layer.out_features for layer in siblings]
-    return lambda x: product(x).split_with_sizes(sizes, -1)
-
-
-class _Packed:
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self.layers = layers
-
-    @cached_property
-    def operands(self) -> tuple[Tensor, Tensor | None]:
-        dtype = _working_dtype(self.layers[0].weight)
-        weights = [layer.weight.detach().to(dtype) for layer in self.layers]
-        biases = [layer.bias.detach().to(dtype) for layer in self.layers if layer.bias is not None]
-        joined = torch.cat(weights) if weights[1:] else weights[0]
-        return torch.ops.mkldnn._reorder_linear_weight(joined, 32), torch.cat(biases) if biases else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.operands
-        return _packed(weight, bias, x) if x.dtype == weight.dtype else _packed(weight, bias, x.float()).to(x.dtype)
+def _pack(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor]:
+    dtype = _working_dtype(layers[0].weight)
+    weights = [layer.weight.detach().to(dtype) for layer in layers]
+    biases = [layer.bias.detach().to(dtype) for layer in layers if layer.bias is not None]
+    weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0], 32)
+    product = partial(_packed, weight, torch.cat(biases) if biases else None)
+    return (lambda x: product(x.float()).to(x.dtype)) if emulates(layers[0].weight) else product
 
 
 def _layers(model: nn.Module) -> list[nn.Linear]:

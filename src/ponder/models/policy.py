@@ -77,8 +77,7 @@ class Policy:
 
     def packed(self) -> shortcuts.Forwards:
         """For sampling on a CPU, from the weights as they are now."""
-        joined = fused.layers(self.core, linear.packed_together) if self._unfused else {}
-        return {**linear.packed(self.core), **joined}
+        return linear.packed(self.core, lambda join: fused.layers(self.core, join) if self._unfused else {})
 
     def run(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """What the head takes, as [batch, tokens, width]."""

@@ -21,8 +21,8 @@ QUERIES = 96  # in a tile
 KEPT = 512  # a tile with more keys makes its probabilities again, so that memory grows with the tokens alone
 
 
-def suits(layer: Layer, query: Tensor) -> bool:
-    return query.is_cpu and query.dtype == torch.bfloat16 and has_bfloat16(query.device) and not layer.softcap
+def suits(like: Tensor) -> bool:
+    return like.is_cpu and like.dtype == torch.bfloat16 and has_bfloat16(like.device)
 
 
 class Tiles:

@@ -1,11 +1,12 @@
 """Each node attends to its ancestors. Work follows the sequences' lengths, not the tree's size squared."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ponder.models import tiles, varlen
+from ponder.models import sizes, tiles, varlen
 from ponder.models.attention import Layer, Plan
 from ponder.models.blocks import Blocks
 from ponder.models.tree import Tree
@@ -22,8 +23,18 @@ class TreePlan:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.recorded is not None:
             self.recorded.append(torch.cat([key, value]))
-        if varlen.suits(self.runs, layer, query, key):
+        if not layer.softcap and varlen.suits(self.runs, query, key):
             plan: Plan = self.prepared(varlen.Varlen)
         else:
-            plan = self.prepared(tiles.Tiles if tiles.suits(layer, query) else Blocks)
+            plan = self.prepared(tiles.Tiles if not layer.softcap and tiles.suits(query) else Blocks)
         return plan.attend(layer, query, key, value)
+
+
+def most_extra_bytes(config: Any, like: Tensor) -> int:
+    """What a node of a long or branching tree may keep for the backward pass, beyond one of a short sequence."""
+    heads: int = config.num_attention_heads
+    if varlen.has_kernel(like):
+        # A tree that is left to blocks copies its own keys, and as many of a prefix, for each query head.
+        copies = max(varlen.MOST_COPIES, 2 * heads // (getattr(config, "num_key_value_heads", None) or heads))
+        return (copies - 1) * sizes.keys_and_values(config) * like.itemsize
+    return int(config.num_hidden_layers) * heads * tiles.KEPT * like.itemsize if tiles.suits(like) else 0

@@ -20,12 +20,12 @@ MOST_COPIES = 4  # of a node's key, on average. Many short runs on a long prefix
 TOLERANCE = 0.03
 
 
-def has_kernel(query: Tensor) -> bool:
-    return query.is_cuda and query.dtype.itemsize == 2 and has_bfloat16(query.device)
+def has_kernel(like: Tensor) -> bool:
+    return like.is_cuda and like.dtype.itemsize == 2 and has_bfloat16(like.device)
 
 
-def suits(runs: list[Run], layer: Layer, query: Tensor, key: Tensor) -> bool:
-    if not has_kernel(query) or layer.softcap or sum(len(path) for path, _ in runs) > MOST_COPIES * query.shape[2]:
+def suits(runs: list[Run], query: Tensor, key: Tensor) -> bool:
+    if not has_kernel(query) or sum(len(path) for path, _ in runs) > MOST_COPIES * query.shape[2]:
         return False
     return _is_right(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3])
 

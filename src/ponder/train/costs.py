@@ -8,6 +8,7 @@ from ponder.core.fields import Recompute
 from ponder.models import memory
 from ponder.models.policy import Policy
 from ponder.models.recompute import layers, recomputing
+from ponder.models.tree_plan import most_extra_bytes
 from ponder.train.passes import HEAD_SHARE
 
 LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probability
@@ -16,7 +17,9 @@ LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probabilit
 class Costs:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.whole = self._kept("none")
+        fixed, each = self._kept("none")
+        extra = 0 if policy.fallback else most_extra_bytes(policy.config, policy.core.get_input_embeddings().weight)
+        self.whole = fixed, each + extra
 
     def at(self, level: Recompute) -> tuple[float, float]:
         """Bytes for a batch of any size, and bytes for each of its tokens."""
