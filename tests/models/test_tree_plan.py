@@ -164,8 +164,9 @@ def test_no_tree_keeps_more_than_was_planned(way, prompt, replies, reply, with_f
     for module in (attention, blocks):  # as on a GPU
         monkeypatch.setattr(module, "working_dtype", lambda like: like.dtype)
     with with_flash():
-        policy = tiny.policy(dtype=torch.bfloat16, num_key_value_heads=4)
-        fixed, each = Costs(policy).at("none")
+        # Masks are made once for all layers, and count for nothing in a model of real depth.
+        policy = tiny.policy(dtype=torch.bfloat16, num_key_value_heads=4, num_hidden_layers=12)
+        fixed, each = Costs(policy).whole
         kept = memory.kept_by(lambda: policy.states([[7] * prompt + [8 + n] * reply for n in range(replies)]))
     assert kept <= fixed + each * (prompt + replies * reply)
 
