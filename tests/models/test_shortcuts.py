@@ -123,7 +123,7 @@ def test_weights_are_packed_anew_for_each_rollout_and_only_if_there_is_room(monk
         policy.model.load_state_dict(stock.state_dict())
         products.clear()
         assert_samples_as_stock(engine, stock)
-        assert len(products) > 9 * 12  # four in each of two layers and the head's, for a dozen steps
+        assert len(products) > 200 * 9 / 15  # a step's 15 layers are packed as 9 products
 
 
 @needs_onednn

@@ -6,15 +6,14 @@ scores is the transposed keys' rows weighted by a query.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
 from itertools import accumulate, count
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ponder.engine.pooled import PooledDecoder
-from ponder.models.attention import Layer, mask_bias
+from ponder.engine.pooled import PooledDecoder, StepPlan
+from ponder.models.attention import Layer
 from ponder.models.policy import Policy
 
 PAGE = 64  # tokens whose keys are stored together, transposed
@@ -59,20 +58,20 @@ class LookupDecoder(PooledDecoder):
         # A lookup can read any slot, so each token of a run goes in as a row of its own.
         spans = list(map(range, positions, self.lengths))
         rows = self.policy.tensor([(row, place, *loans[row]) for row, span in enumerate(spans) for place in span])
-        states = self._forward(tokens, rows[:, 1], _LookupPlan(self.pool, rows, whole_pages(max(self.lengths))))
+        states = self._forward(tokens, _LookupPlan(self.pool, rows, whole_pages(max(self.lengths))))
         return states if len(tokens) == len(spans) else states[[end - 1 for end in accumulate(map(len, spans))]]
 
 
-class _LookupPlan:
+class _LookupPlan(StepPlan):
     """Each row is a slot, a position, and the slot from which it reads its first so many tokens."""
 
     def __init__(self, pool: Tensor, rows: Tensor, span: int) -> None:
-        self.pool, (self.heads, self.length, self.width) = pool, pool.shape[3:]
-        self.slots, self.positions, self.lenders, self.lent = rows.T[:, :, None, None]
-        self.span, self.columns = span, torch.arange(self.width)
-        self.bias = cache(partial(mask_bias, self.positions - torch.arange(span), dtype=pool.dtype))  # for each window
+        super().__init__(pool, rows[:, 1], span)
+        self.heads, self.length, self.width = pool.shape[3:]
+        self.slots, self.last, self.lenders, self.lent = rows.T[:, :, None, None]
+        self.columns = torch.arange(self.width)
         self.bags: dict[int, tuple[_Bags, _Bags]] = {}
-        new = self._places(self.slots, torch.arange(self.heads), self.positions)
+        new = self._places(self.slots, torch.arange(self.heads), self.last)
         self.new_values, self.new_keys = new.flatten(), self._pages(new) * PAGE + new[..., None] % PAGE
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -84,7 +83,7 @@ class _LookupPlan:
             self.bags[heads] = self._bags(heads)
         of_keys, of_values = self.bags[heads]
         repeated = keys.new_empty(rows, heads, self.span // PAGE, width).copy_(query)
-        scores, scale = _sums(keys, of_keys, repeated).view(rows, heads, -1), layer.scale or width**-0.5
+        scores, scale = _sums(keys, of_keys, repeated).view(rows, heads, 1, -1), layer.scale or width**-0.5
         if layer.softcap:
             scores, scale = torch.tanh(scores * (scale / layer.softcap)), layer.softcap
         weights = torch.add(self.bias(layer.window), scores, alpha=scale).softmax(-1)
@@ -94,7 +93,7 @@ class _LookupPlan:
         """For each query head of each row, the rows of both tables to read."""
         heads = torch.arange(queries) // (queries // self.heads)
         # Past a row's end, its last place is read again: that is already in the cache, and it is masked anyway.
-        tokens = torch.arange(self.span).minimum(self.positions)
+        tokens = torch.arange(self.span).minimum(self.last)
         firsts = tokens[:, :, ::PAGE] // PAGE * PAGE
         pages = self._pages(self._places(self.lenders.where(firsts + PAGE <= self.lent, self.slots), heads, firsts))
         return _bag(pages), _bag(self._places(self.lenders.where(tokens < self.lent, self.slots), heads, tokens))

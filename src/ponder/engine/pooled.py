@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from ponder.models.attention import Layer, Plan, attend, mask_bias, working_dtype
+from ponder.models.attention import Layer, attend, mask_bias, working_dtype
 from ponder.models.policy import Policy
 from ponder.models.tree import merge
 from ponder.models.tree_plan import TreePlan
@@ -60,11 +60,11 @@ class PooledDecoder:
 
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
         """`positions` has that of each row's first new token."""
-        places = self.policy.tensor(positions)
-        return self._forward(tokens, places, StepPlan(self.pool, places, max(self.lengths)))
+        return self._forward(tokens, StepPlan(self.pool, self.policy.tensor(positions), max(self.lengths)))
 
-    def _forward(self, tokens: list[int], positions: Tensor, plan: Plan) -> Tensor:
-        return self.policy.run(self.policy.tensor(tokens)[:, None], position_ids=positions[:, None], plan=plan)[:, 0]
+    def _forward(self, tokens: list[int], plan: "StepPlan") -> Tensor:
+        inputs = self.policy.tensor(tokens)[:, None]
+        return self.policy.run(inputs, position_ids=plan.positions[:, None], plan=plan)[:, 0]
 
     def _span(self, tokens: int) -> int:
         """How much of a slot this many tokens take."""
