@@ -1,5 +1,6 @@
 """Forward and backward passes over examples, which never hold more than a chunk of logits."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -150,13 +151,14 @@ class Passes:
         states, rows = self.policy.states([example.tokens[:-1] for example in examples])
         # A prediction is a row of states and the token after it. Replies that start alike share predictions.
         numbers: dict[tuple[int, int], int] = {}
-        prediction_of = self.policy.tensor(
-            [
-                numbers.setdefault((row[len(example.prompt) + place - 1], example.completion[place]), len(numbers))
-                for example, row in zip(examples, rows, strict=True)
-                for place in example.scored
-            ]
-        )
+        made = [
+            numbers.setdefault((row[len(example.prompt) + place - 1], example.completion[place]), len(numbers))
+            for example, row in zip(examples, rows, strict=True)
+            for place in example.scored
+        ]
+        # Sorted, so that the host knows each chunk's tokens without waiting for a GPU.
+        prediction_of, order = self.policy.tensor(made).sort(stable=True)
+        made, places = sorted(made), places[order]
         sources, targets = self.policy.tensor(list(numbers)).T
         inputs = states.index_select(0, sources)
 
@@ -167,7 +169,7 @@ class Passes:
             tick()
             end = start + rows_at_once
             chunk = inputs[start:end].detach().requires_grad_(objective is not None)
-            inside = ((prediction_of >= start) & (prediction_of < end)).nonzero()[:, 0]
+            inside = slice(bisect_left(made, start), bisect_left(made, end))
             values = self.predict(chunk, targets[start:end])
             values = values.index_select(0, prediction_of[inside] - start)
             result[places[inside]] = values.detach()
