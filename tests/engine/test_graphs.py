@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ponder.engine import Engine, decoders
 from ponder.engine.graphs import GraphedDecoder, Graphs
 from ponder.engine.pooled import PooledDecoder
-from ponder.models import adapters
+from ponder.models import adapters, stacks
 from ponder.models.attention import Layer
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import library
@@ -141,6 +141,22 @@ def test_replayed_steps_follow_a_new_pool_and_new_weights(name, recordings, monk
 
 
 @interpreted
+def test_an_adapted_layer_takes_eight_products_and_follows_an_update(monkeypatch):
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)
+    small, tape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}, Tape(monkeypatch)
+    ours, stock = (adapters.add(tiny.model("qwen2", **small), 4, 0) for _ in range(2))
+    stacks.lay_out(ours.get_base_model(), torch.device("cpu"))
+    engine = Engine(Policy(ours, ChatFormat(tiny.tokenizer(), eos=range(6, 46))))
+    engine.decoder_kind = decoders.graphed(engine.policy, tape.record)
+    monkeypatch.setattr(engine, "_packed", lambda spare: {})
+    monkeypatch.setattr(engine, "slots_beside_packing", lambda length: 8)
+    ours.load_state_dict(tiny.adapted(stock).state_dict())
+    assert_samples_as_stock(engine, stock)
+    assert tape.made == 1  # at start-up, before the update
+    assert sum(str(call[0]).startswith(("aten.mm", "aten.addmm")) for call in tape.calls) == 8
+
+
+@interpreted
 def test_steps_are_recorded_again_once_the_weights_have_moved(monkeypatch):
     monkeypatch.setattr(kernels, "PROGRAMS", 1)
     policy, tape = tiny.policy(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), Tape(monkeypatch)
@@ -168,7 +184,7 @@ def test_a_recording_that_fails_takes_the_others_with_it():
     graphs = Graphs(tiny.policy(), record)
     for rows in (8, 16, 8, 32, 8):
         with suppress(torch.OutOfMemoryError):
-            graphs.step([7] * rows, [0] * rows)
+            graphs.step(torch.full([rows], 7), [0] * rows)
     assert len(recordings) == 4
     assert list(graphs.steps) == [8]
 
@@ -198,7 +214,10 @@ def test_sampling_on_a_gpu(name):
     def model():
         return tiny.adapted(adapters.add(tiny.model(), 4, 0)) if name == "adapted" else tiny.model(name)
 
-    engine = Engine(Policy(model().cuda(), ChatFormat(tiny.tokenizer(), eos=range(6, 26))))
+    ours = model()
+    if name == "adapted":
+        stacks.lay_out(ours.get_base_model(), torch.device("cuda"))
+    engine = Engine(Policy(ours.cuda(), ChatFormat(tiny.tokenizer(), eos=range(6, 26))))
     assert engine.policy.fallback is None
     # Experts are chosen on the host, and GPT-2 reads its input to see whether it is padded.
     assert engine.decoder_kind is not PooledDecoder or "experts" in name or name == "learned-positions"

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from parity import assert_samples_as_stock, needs_compiler
+from peft import LoraConfig, get_peft_model
 
 from ponder.engine import Engine
 from ponder.engine.pooled import PooledDecoder
@@ -52,9 +53,21 @@ def test_samples_are_the_stock_models_before_and_after_an_update(name, changes, 
     assert not caplog.text
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_an_adapter_is_followed_through_an_update(name, runs, caplog):
+    engine, stock = Engine(policy(adapters.add(model(name), 4, 0))), adapters.add(model(name), 4, 0)
+    for _ in range(2):
+        engine.policy.model.load_state_dict(tiny.adapted(stock).state_dict())
+        runs.clear()
+        assert_samples_as_stock(engine, stock)
+        assert len(runs) > 9
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_it_rounds_as_the_layers_do_one_by_one(dtype, runs):
-    own = policy(model("qwen3").to(dtype))
+def test_it_rounds_as_the_layers_do_one_by_one(dtype, rank, runs):
+    own = policy((tiny.adapted(adapters.add(model("qwen3"), rank, 0)) if rank else model("qwen3")).to(dtype))
     if not products.suits(own.backbone.layers[0].mlp.up_proj.weight):
         pytest.skip("needs AVX-512 bfloat16 and no AMX")
     states = []
@@ -72,9 +85,9 @@ def test_it_rounds_as_the_layers_do_one_by_one(dtype, runs):
     [
         lambda: model(hidden_act="gelu"),
         lambda: model(intermediate_size=96),
-        lambda: tiny.adapted(adapters.add(model(), 4, 0)),
+        lambda: tiny.adapted(get_peft_model(model(), LoraConfig(target_modules="all-linear", use_dora=True))),
     ],
-    ids=["gelu", "odd-width", "adapter"],
+    ids=["gelu", "odd-width", "dora"],
 )
 def test_other_models_go_layer_by_layer(make, runs, caplog):
     assert_samples_as_stock(Engine(policy(make())), make())
@@ -88,8 +101,9 @@ def test_a_wrong_chain_is_not_used(monkeypatch, caplog):
     assert "without packed weights" in caplog.text
 
 
-def test_training_gets_the_packed_weights_memory_back_at_once(request):
-    engine, stock = Engine(policy(model())), model()
+@pytest.mark.parametrize("make", [model, lambda: adapters.add(model(), 4, 0)], ids=["whole", "adapted"])
+def test_training_gets_the_packed_weights_memory_back_at_once(make, request):
+    engine, stock = Engine(policy(make())), make()
     gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)

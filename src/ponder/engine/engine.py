@@ -15,10 +15,12 @@ from ponder.core.interrupts import Tick
 from ponder.core.records import Sampling, Trace
 from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
+from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.sampler import confidence, draw
 from ponder.engine.scheduler import schedule
 from ponder.models import linear, memory, sizes
 from ponder.models.attention import working_dtype
+from ponder.models.device import fetch
 from ponder.models.head import log_probs
 from ponder.models.policy import Policy
 from ponder.models.shortcuts import Forwards, replaced
@@ -90,7 +92,7 @@ class Engine:
         length += max((len(sweep.prompt) for sweep in sweeps), default=0)
 
         def extend(rows: list[list[Sweep]], states: Tensor) -> None:
-            self.draw(sampling, steer, rows, self.policy.head(states))
+            self.draw(decoder, sampling, steer, rows, self.policy.head(states))
 
         while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
             slots = min(self.slots_beside_packing(length), len(sweeps))
@@ -128,18 +130,23 @@ class Engine:
         # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.
         return torch.backends.mkldnn.is_available() and packs_exactly(self.policy, self.decoder_kind)
 
-    def draw(self, sampling: Sampling, steer: Steer | None, rows: list[list[Sweep]], logits: Tensor) -> None:
+    def draw(
+        self, decoder: Decoder, sampling: Sampling, steer: Steer | None, rows: list[list[Sweep]], logits: Tensor
+    ) -> None:
         """Give each of these sweeps its next token."""
         running = [(index, sweep) for index, row in enumerate(rows) for sweep in row]
         owners, seeds, places = self.policy.tensor([(i, each.seed, each.draft.known) for i, each in running]).T
         distribution = log_probs(logits, sampling)
         drawn = draw(distribution, owners, seeds, places) if sampling.temperature else distribution.argmax(-1)[owners]
         drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
-        sureness = confidence(logits)[owners].tolist() if sampling.confidence else [None] * len(running)
-        chances = distribution[owners, drawn].tolist()  # the one place in a step that waits for a GPU
+        sure_of = fetch(confidence(logits)[owners]) if sampling.confidence else lambda: [None] * len(running)
+        tokens_of, chances_of = fetch(drawn), fetch(distribution[owners, drawn])
+        if isinstance(decoder, GraphedDecoder) and len(running) == len(rows):
+            decoder.guess(drawn)
+        tokens, chances, sureness = tokens_of(), chances_of(), sure_of()
         if not math.isfinite(sum(chances)):
             raise PonderError("The model's logits are not finite. Try --dtype float32, or a lower --lr.")
-        for (_, sweep), token, chance, sure in zip(running, drawn.tolist(), chances, sureness, strict=True):
+        for (_, sweep), token, chance, sure in zip(running, tokens, chances, sureness, strict=True):
             if steer and (forced := steer(sweep.draft.trace, token)) is not None:
                 sweep.draft.take(forced, forced=True)
             else:

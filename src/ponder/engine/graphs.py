@@ -1,7 +1,7 @@
 """Decoding steps as CUDA graphs, so that a token costs one launch and not a thousand."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ponder.engine.pooled import PooledDecoder
 from ponder.models.attention import Layer
+from ponder.models.device import fetch
 from ponder.models.policy import Policy
+from ponder.models.shortcuts import replaced
 
 FEWEST_ROWS = 8  # reading the weights takes as long for 8 rows as for 1
 
@@ -62,8 +64,9 @@ class Graphs:
         self.steps: dict[int, tuple[Tensor, Replay]] = {}
         self.addresses: list[int] = []
 
-    def check_weights(self) -> None:
-        """A graph reads them by address, and those of a sharded run move at every step."""
+    def refresh(self) -> None:
+        """A graph reads weights by address: those of a sharded run move at every step, and adapters are copies."""
+        self.policy.stacked()
         addresses = [weight.data_ptr() for weight in self.policy.model.parameters()]
         if addresses != self.addresses:
             self.addresses, self.steps = addresses, {}
@@ -71,13 +74,14 @@ class Graphs:
     def use(self, pool: Tensor) -> None:
         self.pool.copy_(self.policy.tensor([pool.data_ptr(), pool.shape[2], pool.shape[4]]))
 
-    def step(self, tokens: list[int], positions: list[int]) -> Tensor:
+    def step(self, tokens: Tensor, positions: list[int]) -> Tensor:
         rows = max(FEWEST_ROWS, 1 << (len(tokens) - 1).bit_length())
-        padding = rows - len(tokens)
-        given = self.policy.tensor([tokens + [0] * padding, positions + [-1] * padding])
+        given = self.policy.tensor([[0] * rows, positions + [-1] * (rows - len(tokens))])
+        given[0, : len(tokens)] = tokens
         if rows not in self.steps:
             others, self.steps = self.steps, {}  # a recording that fails takes them with it
-            self.steps = others | {rows: (given, self.record(lambda: self._run(given)))}
+            with replaced(self.policy.stacked()):
+                self.steps = others | {rows: (given, self.record(lambda: self._run(given)))}
         inputs, replay = self.steps[rows]
         inputs.copy_(given)
         return replay()[: len(tokens)].clone()
@@ -91,15 +95,31 @@ class GraphedDecoder(PooledDecoder):
     def __init__(self, policy: Policy, slots: int, length: int, graphs: Graphs) -> None:
         super().__init__(policy, slots, length)
         self.graphs = graphs
-        graphs.check_weights()
+        self.ahead: tuple[Callable[[], list[int]], Tensor] | None = None  # each row's guessed token, and its state
+        graphs.refresh()
 
     def start(self, prompts: list[list[int]]) -> Tensor:
-        states = super().start(prompts)
+        self.ahead, states = None, super().start(prompts)
         self.graphs.use(self.pool)
         return states
 
+    def guess(self, tokens: Tensor) -> None:
+        """Feed each row a token that the host has not seen yet, so that the GPU works while the host reads it."""
+        if len(tokens) == len(self.lengths) and max(self.lengths) < self.length:
+            self.ahead = fetch(tokens), self.graphs.step(tokens, self.lengths)
+
+    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
+        ahead, self.ahead = self.ahead, None
+        if ahead and not any(undo):
+            guesses, states = ahead[0](), ahead[1]
+            if all([guesses[parent]] == list(run) for parent, run in zip(parents, runs, strict=True)):
+                self.lengths = [length + 1 for length in self.lengths]
+                self._move(parents)
+                return states[self.policy.tensor(parents)]
+        return super().advance(parents, runs, undo)  # a wrong guess lies past its row's end, and is written over
+
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
-        return self.graphs.step(tokens, positions)
+        return self.graphs.step(self.policy.tensor(tokens), positions)
 
 
 @dataclass(frozen=True)

@@ -47,16 +47,19 @@ class PooledDecoder:
         return torch.stack(states)
 
     def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
-        for row, parent in enumerate(parents):
-            if row != parent:
-                used = self.lengths[parent]
-                self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
-        positions = [self.lengths[parent] - back for parent, back in zip_longest(parents, undo, fillvalue=0)]
+        self._move(parents)
+        positions = [length - back for length, back in zip_longest(self.lengths, undo, fillvalue=0)]
         self.lengths = [position + len(run) for position, run in zip(positions, runs, strict=True)]
         return self._step([token for run in runs for token in run], positions)
 
     def clear(self) -> None:
         self.lengths = []
+
+    def _move(self, parents: list[int]) -> None:
+        self.lengths = [self.lengths[parent] for parent in parents]
+        for row, (parent, used) in enumerate(zip(parents, self.lengths, strict=True)):
+            if row != parent:
+                self.pool[:, :, row, :, :used] = self.pool[:, :, parent, :, :used]
 
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
         """`positions` has that of each row's first new token."""

@@ -1,8 +1,11 @@
 """Choosing where, and in what precision, a model runs."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ponder.core.errors import PonderError
 
@@ -25,3 +28,16 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def choose_dtype(device: torch.device) -> str:
     return "bfloat16" if has_bfloat16(device) else "float32"
+
+
+def fetch(values: Tensor) -> Callable[[], list[Any]]:
+    """A function that gives these values. It waits for their copy alone, and not for what a GPU is given later."""
+    if not values.is_cuda:
+        return values.tolist
+    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.current_stream(values.device).record_event()
+
+    def wait() -> list[Any]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return wait

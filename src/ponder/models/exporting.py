@@ -31,7 +31,7 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
     with torch.no_grad():
         expected = policy.head(policy.states([tokens])[0])
     if adapters.is_adapted(policy.model) and not adapter:
-        policy.model = adapters.merge(policy.model)
+        policy.model = adapters.merge(policy.model).cpu()  # on a GPU, saving would copy the weights that share a stack
     _bake(policy, config)
     policy.save(out)
     del policy

@@ -22,29 +22,40 @@ Products = Callable[[Tensor], Sequence[Tensor]]  # of several linear layers with
 Join = Callable[..., Product | None]  # from such layers, to one product with their results side by side
 
 
+def suits(model: Any) -> bool:
+    return type(model.base_model).__name__.removesuffix("Model") in FAMILIES
+
+
+def siblings(layer: Any) -> list[list[Any]]:
+    """A decoder layer's linear layers, in four groups that each have one input."""
+    heads, mlp = layer.self_attn, layer.mlp
+    return [[heads.q_proj, heads.k_proj, heads.v_proj], [heads.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+
+
 def layers(model: Any, join: Join = lambda *siblings: None) -> Forwards:
     """For a model that runs on ponder's attention. `join` may offer one product in place of several."""
-    if type(model.base_model).__name__.removesuffix("Model") not in FAMILIES:
+    if not suits(model):
         return {}
 
-    def products(*siblings: Any) -> Products:
-        if not (product := join(*siblings)):
-            return partial(_apart, siblings)
-        sizes = [layer.out_features for layer in siblings]
+    def products(group: list[Any]) -> Products:
+        if not (product := join(*group)):
+            return partial(_apart, group)
+        sizes = [layer.out_features for layer in group]
         return lambda x: product(x).split_with_sizes(sizes, -1)
 
     rotary = model.base_model.rotary_emb
     forwards: dict[nn.Module, Callable[..., Any]] = {rotary: partial(_angles, rotary)}
     for layer in model.base_model.layers:
-        heads, mlp = layer.self_attn, layer.mlp
-        project = products(heads.q_proj, heads.k_proj, heads.v_proj)
-        forwards[heads] = partial(_attention, heads, describe(heads, heads.head_dim, scaling=heads.scaling), project)
-        forwards[mlp] = partial(_mlp, mlp, model.config.hidden_act == "silu", products(mlp.gate_proj, mlp.up_proj))
+        heads, mlp, (project, [mix], widen, [narrow]) = layer.self_attn, layer.mlp, siblings(layer)
+        described = describe(heads, heads.head_dim, scaling=heads.scaling)
+        forwards[heads] = partial(_attention, heads, described, products(project))
+        forwards[mlp] = partial(_mlp, mlp, model.config.hidden_act == "silu", products(widen))
+        forwards |= {single: product for single in (mix, narrow) if (product := join(single))}
     return forwards
 
 
-def _apart(siblings: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
-    return [sibling(x) for sibling in siblings]
+def _apart(group: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+    return [layer(x) for layer in group]
 
 
 def _angles(rotary: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ponder.models import stacks
 from ponder.models.compiled import products
 from ponder.models.device import has_bfloat16
 from ponder.models.fused import Join, Product
@@ -38,31 +39,36 @@ def packed_bytes(model: nn.Module) -> int:
 def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {}) -> Forwards:
     """For sampling: a copy of the weights as they are now, laid out in the order in which they are read.
 
-    `fuse` gives modules whose layers with one input are packed as one, unless an adapter stands in the way.
+    `fuse` gives modules whose layers with one input are packed as one, with their adapters.
     """
     plain, joined = dict.fromkeys(_layers(model)), set[Any]()
 
     @cache
     def join(*siblings: Any) -> Product | None:
-        if not all(layer in plain for layer in siblings):
+        if all(layer in plain for layer in siblings):
+            product = _joined(siblings)
+        elif stacks.suits(siblings) and not emulates(siblings[0].weight):
+            product = stacks.copied(siblings, _pack)
+        else:
             return None
-        joined.update(siblings if siblings[1:] else ())
-        return _pack(siblings)
+        joined.update(part for layer in siblings for part in layer.modules())
+        return product
 
-    fused = fuse(join)
-    return {**fused, **{layer: product for layer in plain if layer not in joined and (product := join(layer))}}
+    return {**fuse(join), **{layer: _joined([layer]) for layer in plain if layer not in joined}}
 
 
-def _pack(layers: Sequence[nn.Linear]) -> Product:
+def _joined(layers: Sequence[nn.Linear]) -> Product:
     dtype = _working_dtype(layers[0].weight)
     weights = [layer.weight.detach().to(dtype) for layer in layers]
     biases = [layer.bias.detach().to(dtype) for layer in layers if layer.bias is not None]
-    weight, bias = torch.cat(weights) if weights[1:] else weights[0], torch.cat(biases) if biases else None
-    if products.suits(weight):
-        product: Product = products.Packed(weight, bias)
-    else:
-        product = partial(_packed, torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias)
+    product = _pack(torch.cat(weights) if weights[1:] else weights[0], torch.cat(biases) if biases else None)
     return (lambda x: product(x.float()).to(x.dtype)) if emulates(layers[0].weight) else product
+
+
+def _pack(weight: Tensor, bias: Tensor | None) -> Product:
+    if products.suits(weight):
+        return products.Packed(weight, bias)
+    return partial(_packed, torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias)
 
 
 def _layers(model: nn.Module) -> list[nn.Linear]:

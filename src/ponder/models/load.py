@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file
 from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import DELIMITERS
-from ponder.models import adapters, linear, memory, quantized, shortcuts
+from ponder.models import adapters, linear, memory, quantized, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.locate import locate
 from ponder.models.policy import Policy
@@ -68,6 +68,8 @@ def load_policy(
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA has no soft cap
     quantized.keep_trainable(model)
+    if device.type == "cuda" and adapters.is_adapted(model):
+        stacks.lay_out(model.get_base_model(), device)
     model.to(device)
     memory.tune_allocator(device)
     if device.type == "cuda":

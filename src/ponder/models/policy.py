@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, fused, linear, probe, shortcuts
+from ponder.models import adapters, attention, fused, linear, probe, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain
 from ponder.models.head import Head, candidate_heads
@@ -85,6 +85,10 @@ class Policy:
             self.core, lambda join: {**fused.layers(self.core, join), **chain.forwards(self.backbone, join)}
         )
 
+    def stacked(self) -> shortcuts.Forwards:
+        """For sampling on a GPU, with the adapters as they are now."""
+        return fused.layers(self.core, stacks.in_place) if self._unfused else {}
+
     def run(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """What the head takes, as [batch, tokens, width]."""
         # A cache made by default would let packed sequences see each other.
@@ -105,8 +109,9 @@ class Policy:
         return states[0], tree.paths
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
-        # A blocking copy would wait for all that a GPU has queued.
-        return torch.tensor(values).to(self.device, non_blocking=self.device.type == "cuda")
+        # A copy from ordinary memory may wait for all that a GPU has queued.
+        gpu = self.device.type == "cuda"
+        return torch.tensor(values, pin_memory=gpu).to(self.device, non_blocking=gpu)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

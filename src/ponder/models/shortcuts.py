@@ -43,13 +43,18 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
+def has_plain_adapter(layer: Any) -> bool:
+    """Whether it computes W·x + scale·B·A·x."""
+    adapted = "default" in getattr(layer, "lora_A", ()) and isinstance(layer.base_layer, nn.Linear)
+    return adapted and not layer.lora_variant and layer.lora_B.default.bias is None
+
+
 def fused_adapters(model: nn.Module) -> Forwards:
     """Plain LoRA, with its second product, its scale and its sum in one kernel."""
-    adapted: list[Any] = [module for module in model.modules() if "default" in getattr(module, "lora_A", ())]
+    adapted: list[Any] = list(filter(has_plain_adapter, model.modules()))
     return {
         layer: partial(_adapted, layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.scaling["default"])
         for layer in adapted
-        if isinstance(layer.base_layer, nn.Linear) and not layer.lora_variant and layer.lora_B.default.bias is None
     }
 
 

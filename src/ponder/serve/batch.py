@@ -4,6 +4,7 @@ import queue
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import Sampling
 from ponder.engine import Engine
+from ponder.engine.decoders import Decoder
 from ponder.engine.scheduler import schedule
 from ponder.serve.sample import Alternatives, Sample
 from ponder.thinking.sweep import Sweep
@@ -42,7 +44,8 @@ class Batch:
             try:
                 with self.engine.decoding(self.slots, self.context) as decoder:
                     while not self._closed:
-                        schedule(decoder, self._admit(wait=True), self._extend, self._tick, arrivals=self._admit)
+                        arrived = self._admit(wait=True)
+                        schedule(decoder, arrived, partial(self._extend, decoder), self._tick, arrivals=self._admit)
                         self._tick()
             except Exception as error:  # such as a lack of memory; later requests may yet be served
                 # Only its text is passed on: its traceback would keep the KV memory and graphs alive.
@@ -71,7 +74,7 @@ class Batch:
             if sample.ended:
                 del self._running[sweep]
 
-    def _extend(self, rows: list[list[Sweep]], states: Tensor) -> None:
+    def _extend(self, decoder: Decoder, rows: list[list[Sweep]], states: Tensor) -> None:
         """One pass of the head serves all. Each way of sampling then draws for its own."""
         logits = self.engine.policy.head(states)
         ways: dict[Sampling, dict[int, list[Sweep]]] = defaultdict(lambda: defaultdict(list))
@@ -82,7 +85,7 @@ class Batch:
             watched = [(i, self._running[s], len(s.draft.trace.tokens)) for i, row in own.items() for s in row]
             try:
                 self.engine.draw(
-                    sampling, None, list(own.values()), logits if len(own) == len(rows) else logits[list(own)]
+                    decoder, sampling, None, list(own.values()), logits if len(own) == len(rows) else logits[list(own)]
                 )
             except PonderError as error:
                 for _, sample, _ in watched:

@@ -4,30 +4,27 @@ The weights push Python out of the processor's caches at every layer, so the les
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ponder.models.attention import Plan, describe
 from ponder.models.compiled.library import Call, bind
 from ponder.models.compiled.products import Packed
-from ponder.models.fused import Join
+from ponder.models.fused import Join, siblings
 from ponder.models.shortcuts import Forwards
+from ponder.models.stacks import Stacked
+
+Compiled = Packed | Stacked
 
 
 def forwards(backbone: Any, join: Join) -> Forwards:
     """For a backbone of fused.FAMILIES, if all of its products are compiled."""
-    products: list[list[Any]] = [
-        [
-            join(heads.q_proj, heads.k_proj, heads.v_proj),
-            join(heads.o_proj),
-            join(mlp.gate_proj, mlp.up_proj),
-            join(mlp.down_proj),
-        ]
-        for heads, mlp in ((layer.self_attn, layer.mlp) for layer in backbone.layers)
-    ]
-    if backbone.config.hidden_act != "silu" or not all(isinstance(each, Packed) for own in products for each in own):
+    products: list[list[Any]] = [[join(*group) for group in siblings(layer)] for layer in backbone.layers]
+    firsts = (each.first if isinstance(each, Stacked) else each for own in products for each in own)
+    if backbone.config.hidden_act != "silu" or not all(isinstance(each, Packed) for each in firsts):
         return {}
     return {backbone: partial(_forward, backbone, lru_cache(1)(partial(_Chain, backbone, products)))}
 
@@ -43,7 +40,7 @@ def _forward(backbone: Any, chain: Callable[[int], "_Chain"], input_ids: Tensor,
 class _Chain:
     """The calls before and after each layer's attention. All layers work in the same tensors."""
 
-    def __init__(self, backbone: Any, products: list[list[Packed]], count: int) -> None:
+    def __init__(self, backbone: Any, products: list[list[Compiled]], count: int) -> None:
         config, first = backbone.config, backbone.layers[0]
         new: Callable[..., Tensor] = first.input_layernorm.weight.new_empty
         self.count, self.width, self.inner = count, first.self_attn.head_dim, config.intermediate_size
@@ -54,6 +51,7 @@ class _Chain:
         self.parts = self.joined.split(counts, 2)
         self.query, self.key, self.value, self.attended = (new(self.parts[i].shape) for i in (0, 1, 2, 0))
         self.gates, self.gated = new(self.count, 2, self.inner), new(self.count, self.inner)
+        self.room = cache(partial(new, count))  # for a stack's first product, by its width
         self.layers = [
             (
                 list(self._before(layer, own[0])),
@@ -75,9 +73,9 @@ class _Chain:
                 call()
         return self.x
 
-    def _before(self, layer: Any, project: Packed) -> Iterator[Call]:
+    def _before(self, layer: Any, project: Compiled) -> Iterator[Call]:
         yield _norm(self.spare, self.x, layer.input_layernorm)
-        yield project.bind(self.joined, self.spare)
+        yield from self._product(project, self.joined, self.spare)
         for out, part, name in (self.query, self.parts[0], "q_norm"), (self.key, self.parts[1], "k_norm"):
             stride = self.joined[0, 0].numel()
             if norm := getattr(layer.self_attn, name, None):
@@ -88,13 +86,23 @@ class _Chain:
             yield bind("rows.rotate", out.dtype, out, part, stride, self.cos, self.sin, *sizes)
         yield partial(self.value.copy_, self.parts[2])
 
-    def _after(self, layer: Any, mix: Packed, up: Packed, down: Packed) -> Iterator[Call]:
+    def _after(self, layer: Any, mix: Compiled, up: Compiled, down: Compiled) -> Iterator[Call]:
         add, (gate, value), stride = partial(self.x.add_, self.spare), self.gates.unbind(1), 2 * self.inner
-        yield from (mix.bind(self.spare, self.attended), add)
+        yield from self._product(mix, self.spare, self.attended)
+        yield add
         yield _norm(self.spare, self.x, layer.post_attention_layernorm)
-        yield up.bind(self.gates, self.spare)
+        yield from self._product(up, self.gates, self.spare)
         yield bind("rows.gated", gate.dtype, self.gated, gate, stride, value, stride, self.count, self.inner)
-        yield from (down.bind(self.spare, self.gated), add)
+        yield from self._product(down, self.spare, self.gated)
+        yield add
+
+    def _product(self, product: Compiled, out: Tensor, x: Tensor) -> list[Call]:
+        if isinstance(product, Packed):
+            return [product.bind(out, x)]
+        assert isinstance(product.first, Packed)
+        both = self.room(product.first.columns)
+        second = partial(torch.addmm, *product.parts(both), product.second.T, out=out.view(self.count, -1))
+        return [product.first.bind(both, x), second]
 
 
 def _norm(out: Tensor, x: Tensor, norm: Any) -> Call:
