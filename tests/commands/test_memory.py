@@ -215,8 +215,8 @@ def test_running_out_halfway_through_a_backward_pass_gives_the_same_gradient(
     def run_out(_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def scarce(self, sequences):
-        result = states(self, sequences)
+    def scarce(self, *arguments):
+        result = states(self, *arguments)
         if result[0].requires_grad and len(result[0]) > 30:
             result[0].register_hook(run_out)  # by then the head has added its gradient
         return result

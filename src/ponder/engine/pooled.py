@@ -73,11 +73,11 @@ class PooledDecoder:
     def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
         policy, tree = self.policy, merge(prompts)
         plan = TreePlan(tree, policy.device, record=True)
-        states = policy.run(policy.tensor([tree.tokens]), position_ids=policy.tensor([tree.positions]), plan=plan)
+        states = policy.run_tree(tree, plan)
         recorded = torch.stack(plan.recorded or [])
         seated = []
         for prompt, path in zip(prompts, tree.paths, strict=True):
-            self._last = (prompt, recorded.index_select(3, policy.tensor(path)), states[0, path[-1]])
+            self._last = (prompt, recorded.index_select(3, policy.tensor(path)), states[path[-1]])
             seated.append(self._seat(*self._last))
         return seated
 

@@ -16,7 +16,7 @@ from ponder.models import adapters, attention, fused, linear, probe, shortcuts, 
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain
 from ponder.models.head import Head, candidate_heads
-from ponder.models.tree import merge
+from ponder.models.tree import Tree, merge
 from ponder.models.tree_plan import TreePlan
 
 
@@ -95,8 +95,13 @@ class Policy:
         states: Tensor = self.backbone(input_ids=tokens, **{"use_cache": False, **arguments})[0]
         return states
 
-    def states(self, sequences: Sequence[list[int]]) -> tuple[Tensor, Sequence[Sequence[int]]]:
-        """States as [rows, width], and for each sequence the row of each of its tokens."""
+    def states(
+        self, sequences: Sequence[list[int]], past: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        """States as [rows, width], and for each sequence the row of each of its tokens.
+
+        Off the fallback, all may follow a prefix whose `keys_and_values` are given.
+        """
         if self.fallback:
             # In a causal model, padding on the right is never seen.
             width = max(map(len, sequences))
@@ -104,9 +109,16 @@ class Policy:
             rows = [range(i * width, i * width + len(sequence)) for i, sequence in enumerate(sequences)]
             return self.run(self.tensor(padded)).flatten(0, 1), rows
         tree = merge(sequences)
-        plan = TreePlan(tree, self.device)
-        states = self.run(self.tensor([tree.tokens]), position_ids=self.tensor([tree.positions]), plan=plan)
-        return states[0], tree.paths
+        return self.run_tree(tree, TreePlan(tree, self.device, past)), tree.paths
+
+    def keys_and_values(self, tokens: list[int]) -> list[Tensor]:
+        tree = merge([tokens])
+        self.run_tree(tree, plan := TreePlan(tree, self.device, record=True))
+        return plan.recorded or []
+
+    def run_tree(self, tree: Tree, plan: TreePlan) -> Tensor:
+        positions = self.tensor([tree.positions]) + plan.start
+        return self.run(self.tensor([tree.tokens]), position_ids=positions, plan=plan)[0]
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         # A copy from ordinary memory may wait for all that a GPU has queued.

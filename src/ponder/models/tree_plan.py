@@ -1,5 +1,6 @@
 """Each node attends to its ancestors. Work follows the sequences' lengths, not the tree's size squared."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,14 +18,18 @@ from ponder.models.tree import Tree
 class TreePlan:
     """It takes the fastest way that suits the layer and the device."""
 
-    def __init__(self, tree: Tree, device: torch.device, *, record: bool = False) -> None:
+    def __init__(self, tree: Tree, device: torch.device, past: Sequence[Tensor] = (), *, record: bool = False) -> None:
+        """`past` was recorded for a sequence that the whole tree follows. Its nodes come first, and have no queries."""
         self.recorded: list[Tensor] | None = [] if record else None  # for each layer [2, heads, nodes, width]
-        self.runs = tree.runs
-        self.prepared = cache(lambda way: way(tree.runs, device))
+        self.past, self.start = iter(past), past[0].shape[2] if past else 0
+        runs = [([*range(self.start), *(self.start + node for node in path)], count) for path, count in tree.runs]
+        self.runs, self.prepared = runs, cache(lambda way: way(runs, device))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.recorded is not None:
             self.recorded.append(torch.cat([key, value]))
+        if self.start:
+            key, value = (torch.cat(pair, 2) for pair in zip(next(self.past).chunk(2), (key, value), strict=True))
         if not layer.softcap and varlen.suits(self.runs, query, key):
             plan: Plan = self.prepared(varlen.Varlen)
         else:

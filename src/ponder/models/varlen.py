@@ -25,7 +25,7 @@ def has_kernel(like: Tensor) -> bool:
 
 
 def suits(runs: list[Run], query: Tensor, key: Tensor) -> bool:
-    if not has_kernel(query) or sum(len(path) for path, _ in runs) > MOST_COPIES * query.shape[2]:
+    if not has_kernel(query) or sum(len(path) for path, _ in runs) > MOST_COPIES * key.shape[2]:
         return False
     return _is_right(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3])
 

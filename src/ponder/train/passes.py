@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from dataclasses import replace
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from ponder.core.records import Sampling
 from ponder.models import memory
 from ponder.models.policy import Policy
 from ponder.models.recompute import recomputing
-from ponder.train.batch import Example, deal, pack
+from ponder.train.batch import Example, deal, pack, shared_prefixes
+from ponder.train.prefix import carried
 
 HEAD_SHARE = 4  # logits are made for one in this many of a batch's tokens at a time
 MOST_ROWS = 1024  # in a chunk of logits, which is enough to keep a GPU busy
@@ -104,9 +106,9 @@ class Passes:
         while True:
             work = batches()
             try:
-                for batch in work:
-                    tick()
-                    self._run(batch, objective, result, tick)
+                rest = iter(work)
+                for prefix, count in self._prefixes(work):
+                    self._run(list(islice(rest, count)), objective, result, tick, prefix)
                 return
             except RuntimeError as error:
                 longest = max(len(each.tokens) for examples, _ in work for each in examples)
@@ -129,26 +131,45 @@ class Passes:
                 with team.apart():
                     tick()
                 if number < len(work):
-                    self._run(work[number], objective, result)
+                    self._run([work[number]], objective, result)
                 else:
-                    self._run(idle, objective and (lambda values, _: 0 * values.sum()), result.new_zeros(1))
+                    self._run([idle], objective and (lambda values, _: 0 * values.sum()), result.new_zeros(1))
         finally:
             self.policy.rest()
 
-    def _run(self, batch: Batch, objective: Objective | None, result: Tensor, tick: Tick = lambda: None) -> None:
-        level = self.recompute if objective else "none"
-        with torch.set_grad_enabled(objective is not None), recomputing(self.policy.model, level):
-            self._batch(batch[0], self.policy.tensor(batch[1]), objective, result, tick)
+    def _prefixes(self, work: list[Batch]) -> list[tuple[list[int], int]]:
+        if self.policy.fallback or self.recompute != "none":  # then memory is too short for more keys and values
+            return [([], len(work))]
+        return shared_prefixes([examples for examples, _ in work], self.batch_tokens)
+
+    def _run(
+        self,
+        work: list[Batch],
+        objective: Objective | None,
+        result: Tensor,
+        tick: Tick = lambda: None,
+        prefix: Sequence[int] = (),
+    ) -> None:
+        with (
+            torch.set_grad_enabled(objective is not None),
+            recomputing(self.policy.model, self.recompute if objective else "none"),
+            carried(self.policy, list(prefix)) as past,
+        ):
+            for examples, places in work:
+                tick()
+                rests = [replace(example, prompt=example.prompt[len(prefix) :]) for example in examples]
+                self._batch(rests, past, self.policy.tensor(places), objective, result, tick)
 
     def _batch(
         self,
         examples: list[Example],
+        past: Sequence[Tensor],
         places: Tensor,
         objective: Objective | None,
         result: Tensor,
         tick: Tick,
     ) -> None:
-        states, rows = self.policy.states([example.tokens[:-1] for example in examples])
+        states, rows = self.policy.states([example.tokens[:-1] for example in examples], past)
         # A prediction is a row of states and the token after it. Replies that start alike share predictions.
         numbers: dict[tuple[int, int], int] = {}
         made = [

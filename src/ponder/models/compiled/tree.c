@@ -1,7 +1,7 @@
 // Attention over a prefix tree, and its gradient, by FlashAttention's method: no score is kept.
 //
 // A task is a tile of consecutive nodes and one key head. Each of its queries is a column, so that a softmax runs
-// down the columns in whole vectors. Tensors are [nodes, heads, WIDTH].
+// down the columns in whole vectors. Tensors are [nodes, heads, WIDTH]. The first `past` nodes have no queries.
 #include <omp.h>
 
 #include "vectors.h"
@@ -41,13 +41,13 @@ static inline void multiply(float *c, const float *a, i64 down, i64 across, cons
         }
 }
 
-static void begin(Task *task, Tile tile, const i64 *paths, i64 head, i64 key_heads, i64 group, i64 window) {
+static void begin(Task *task, Tile tile, const i64 *paths, i64 past, i64 head, i64 key_heads, i64 group, i64 window) {
     task->path = paths + tile.path, task->head = head, task->key_heads = key_heads, task->window = window;
     task->start = tile.start, task->end = tile.start + tile.count, task->first = MAX(tile.start + 1 - window, 0);
     task->columns = tile.count * group, task->strips = ROUND_UP(task->columns, STRIP) / STRIP;
     EACH(column, task->strips * STRIP) {
         task->place[column] = MIN(tile.start + column / group, task->end - 1);
-        task->at[column] = (task->path[task->place[column]] * key_heads + head) * group + column % group;
+        task->at[column] = ((task->path[task->place[column]] - past) * key_heads + head) * group + column % group;
     }
 }
 
@@ -109,11 +109,11 @@ static void weigh(Task *task, i64 strip, i64 keys) {
 }
 
 void tree(number *out, float *log_sums, const number *query, const number *key, const number *value, const i64 *paths,
-          const Tile *tiles, i64 count, i64 key_heads, i64 group, i64 window, float scale) {
+          i64 past, const Tile *tiles, i64 count, i64 key_heads, i64 group, i64 window, float scale) {
 #pragma omp parallel for schedule(dynamic)
     EACH(index, count * key_heads) {
         Task *task = &own;
-        begin(task, tiles[index / key_heads], paths, index % key_heads, key_heads, group, window);
+        begin(task, tiles[index / key_heads], paths, past, index % key_heads, key_heads, group, window);
         read_columns(task, task->query_rows, task->query, query, scale);
         EACH(column, COLUMNS) task->top[column] = LOWEST, task->sum[column] = 0;
         memset(task->result, 0, task->strips * sizeof *task->result);
@@ -136,13 +136,13 @@ void tree(number *out, float *log_sums, const number *query, const number *key, 
 // the tasks' order, so the number of threads changes nothing.
 void tree_back(number *for_query, float *for_key, float *for_value, float *spare, i64 threads, i64 room,
                const number *above, const number *out, const float *log_sums, const number *query, const number *key,
-               const number *value, const i64 *paths, const Tile *tiles, i64 count, i64 key_heads, i64 group,
-               i64 window, float scale) {
+               const number *value, const i64 *paths, i64 past, const Tile *tiles, i64 count, i64 key_heads,
+               i64 group, i64 window, float scale) {
 #pragma omp parallel for schedule(dynamic) ordered num_threads(threads)
     EACH(index, count * key_heads) {
         Task *task = &own;
         float *of_keys = spare + omp_get_thread_num() * 2 * room * PADDED, *of_values = of_keys + room * PADDED;
-        begin(task, tiles[index / key_heads], paths, index % key_heads, key_heads, group, window);
+        begin(task, tiles[index / key_heads], paths, past, index % key_heads, key_heads, group, window);
         read_columns(task, task->query_rows, task->query, query, scale);
         read_columns(task, task->above_rows, task->above, above, 1);
         read_columns(task, task->result_rows, task->result, out, 1);

@@ -27,16 +27,17 @@ def spare_numbers(width: int) -> int:
 class Tiles:
     def __init__(self, runs: list[Run], device: torch.device) -> None:
         self.paths = torch.tensor([node for path, _ in runs for node in path], device=device)
-        self.nodes, self.longest = sum(count for _, count in runs), max(len(path) for path, _ in runs)
+        self.past, self.own = len(runs[0][0]) - runs[0][1], sum(count for _, count in runs)
+        self.longest = max(len(path) for path, _ in runs)
         self.tiles = cache(partial(_tiles, runs))  # for each number of query heads that share a key head
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         inputs = [each.transpose(1, 2).to(query.dtype).contiguous() for each in (query, key, value)]
         key_heads, group = key.shape[1], query.shape[1] // key.shape[1]
-        assert key.shape == value.shape == (1, key_heads, self.nodes, query.shape[3])
-        assert query.shape[:3] == (1, key_heads * group, self.nodes)
-        tiles = self.tiles(group)
-        shape = self.paths, tiles, len(tiles), key_heads, group, min(layer.window or NO_WINDOW, NO_WINDOW), layer.scale
+        assert key.shape == value.shape == (1, key_heads, self.past + self.own, query.shape[3])
+        assert query.shape[:3] == (1, key_heads * group, self.own)
+        tiles, window = self.tiles(group), min(layer.window or NO_WINDOW, NO_WINDOW)
+        shape = self.paths, self.past, tiles, len(tiles), key_heads, group, window, layer.scale
         out: Tensor = _Tiled.apply(*inputs, self.longest, shape)  # type: ignore[no-untyped-call]
         return out.transpose(1, 2)
 

@@ -1,0 +1,121 @@
+"""A prefix that is carried across batches, against stock transformers on each whole sequence."""
+
+import random
+from contextlib import nullcontext
+
+import flash
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from parity import needs_compiler, tokens
+from peft import LoraConfig, get_peft_model
+
+from ponder.core.records import Sampling
+from ponder.models import memory, varlen
+from ponder.models.chat import ChatFormat
+from ponder.models.compiled import library
+from ponder.models.policy import Policy
+from ponder.train.batch import Example, shared_prefixes
+from ponder.train.costs import Costs
+from ponder.train.passes import Passes
+from ponder.train.prefix import carried
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def groups(system, question, replies=(9, 1, 20, 14, 17, 6)):
+    rng = random.Random(0)
+    start, opening = tokens(rng, system), tokens(rng, 2)
+    prompts = [start + tokens(rng, question) for _ in range(3)]
+    return [Example(prompt, opening + tokens(rng, n)) for prompt in prompts for n in replies]
+
+
+def fed(policy):
+    counts = []
+    policy.core.get_input_embeddings().register_forward_pre_hook(lambda _, given: counts.append(given[0].numel()))
+    return counts
+
+
+def assert_as_stock(policy, stock, examples, limit, recompute="none"):
+    counts, weights = fed(policy), torch.randn(sum(len(each.completion) for each in examples))
+    passes = Passes(policy, Sampling(1), limit, recompute)
+    got = passes.run(examples, lambda values, places: values @ weights.to(values.device)[places])
+    computed = sum(counts)
+    expected = torch.cat([tiny.stock_log_probs(stock, each.prompt, each.completion) for each in examples])
+    (expected @ weights).backward()
+    for values in got, passes.run(examples):
+        torch.testing.assert_close(values.cpu(), expected.detach(), atol=2e-4, rtol=0)
+    for ours, theirs in zip(policy.model.parameters(), stock.parameters(), strict=True):
+        assert not theirs.requires_grad or (ours.grad.cpu() - theirs.grad).norm() <= 1e-3 * theirs.grad.norm() + 1e-4
+    return computed
+
+
+@pytest.mark.parametrize("name", tiny.FAST)
+def test_a_prompt_is_computed_once_however_many_batches_its_replies_take(name):
+    policy, examples = Policy(tiny.model(name).to(DEVICE), ChatFormat(tiny.tokenizer())), groups(0, 60)
+    computed = assert_as_stock(policy, tiny.model(name), examples, 90)
+    assert computed <= 3 * 60 + sum(len(each.completion) for each in examples)
+
+
+@pytest.mark.parametrize("recompute", ["cheap", "layers"])
+def test_nothing_is_carried_where_memory_is_short(recompute):
+    assert assert_as_stock(tiny.policy(), tiny.model(), groups(0, 60, (20, 21)), 90, recompute) > 6 * 60
+
+
+@pytest.mark.parametrize("way", ["blocks", "varlen", pytest.param("tiles", marks=needs_compiler)])
+@pytest.mark.parametrize("name", ["qwen2", "sliding"])
+@pytest.mark.parametrize(("system", "question", "replies"), [(70, 3, (9, 20, 4)), (0, 300, (320, 1)), (30, 30, (25,))])
+def test_every_way_of_attending_can_follow_a_prefix(way, name, system, question, replies, monkeypatch, request):
+    monkeypatch.setattr(varlen, "has_kernel", lambda like: way == "varlen")
+    monkeypatch.setattr(library, "is_available", lambda: way == "tiles")
+    request.addfinalizer(varlen._is_right.cache_clear)
+    examples = groups(system, question, replies)
+    with flash.kernels() if way == "varlen" else nullcontext():
+        computed = assert_as_stock(tiny.policy(name), tiny.model(name), examples, 100)
+    assert computed < sum(len(each.tokens) for each in examples) - 2 * max(system, question)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["down_proj"], r".*layers\.1\.mlp\.up_proj"], ids=str)
+def test_an_adapter_may_reach_all_of_a_prefix_some_or_none(targets):
+    ours, theirs = (tiny.adapted(get_peft_model(tiny.model(), LoraConfig(target_modules=targets))) for _ in range(2))
+    assert_as_stock(Policy(ours, ChatFormat(tiny.tokenizer())), theirs, groups(40, 20), 80)
+
+
+def test_a_prefixs_gradient_is_summed_in_float32():
+    with carried(tiny.policy(dtype=torch.bfloat16), [7, 8]) as past:
+        for share in [1.0] + [2**-10] * 64:
+            (past[0] * share).sum().backward()
+    assert past[0].grad.unique().tolist() == [1 + 2**-4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_carried_prefix_keeps_no_more_than_was_planned(dtype):
+    policy = tiny.policy(dtype=dtype, num_key_value_heads=4, num_hidden_layers=12)
+    costs = Costs(policy)
+
+    def work():
+        made = policy.keys_and_values([7] * 450)
+        gradients = [torch.zeros_like(each, dtype=torch.float32) for each in made]
+        return made, gradients, policy.states([[8] * 25, [9] * 25], made)
+
+    assert memory.kept_by(work) <= costs.whole[0] + (costs.whole[1] + costs.carried) * 500
+
+
+ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+
+
+@given(st.lists(st.lists(st.builds(Example, ids, ids), min_size=1, max_size=3), max_size=9), st.integers(1, 60))
+def test_a_prefix_starts_every_prompt_of_its_batches_and_leaves_each_a_token(batches, limit):
+    prefixes = [prefix for prefix, count in shared_prefixes(batches, limit) for _ in range(count)]
+    for prefix, batch in zip(prefixes, batches, strict=True):
+        assert all(example.prompt[:-1][: len(prefix)] == prefix for example in batch)
+
+
+@pytest.mark.parametrize(
+    ("system", "question", "expected"), [(80, 6, [(80, 8)]), (20, 66, [(85, 4)] * 2), (2, 3, None)]
+)
+def test_the_prefix_is_the_system_prompt_or_the_whole_prompt_whichever_saves_more(system, question, expected):
+    batches = [[Example([0] * system + [group] * question, [9])] for group in (1, 2) for _ in range(4)]
+    assert [(len(prefix), count) for prefix, count in shared_prefixes(batches, 100)] == (expected or [(0, 1)] * 8)
