@@ -77,6 +77,26 @@ def test_each_step_is_under_way_before_its_tokens_are_read_and_is_kept_as_rows_l
     assert (started, graphs.made) == ({1}, max(lengths))
 
 
+@pytest.mark.parametrize("case", ["undone", "cleared"])
+def test_a_guess_is_not_used_for_the_same_token_after_another_history(policy, case):
+    decoder, token = GraphedDecoder(policy, 1, 9, Plain(policy, None)), torch.tensor([30])
+    with torch.no_grad():
+        decoder.start([[7, 8, 9]])
+        decoder.guess(token, token.tolist)
+        if case == "cleared":
+            decoder.clear()
+            decoder.start([[7, 8]])
+        got = policy.head(decoder.advance([0], [[30]], [int(case == "undone")]))
+        torch.testing.assert_close(got, tiny.model()(torch.tensor([[7, 8, 30]])).logits[:, -1], atol=2e-4, rtol=0)
+
+
+def test_nothing_is_guessed_past_the_end_of_a_slot(policy):
+    decoder, token = GraphedDecoder(policy, 1, 3, Plain(policy, None)), torch.tensor([30])
+    decoder.start([[7, 8, 9]])
+    decoder.guess(token, token.tolist)
+    assert not decoder.graphs.made
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_fetch_waits_for_earlier_work_and_misses_later_work():
     values = torch.zeros(3, device="cuda")

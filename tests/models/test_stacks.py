@@ -66,7 +66,21 @@ def test_layers_with_a_weight_that_has_moved_are_not_stacked(moved):
     assert not stacks.in_place(*groups(made)[0])
 
 
-@pytest.mark.parametrize("options", [*KINDS.values(), {"target_modules": "all-linear", "use_dora": True}], ids=str)
+def test_a_weight_that_trains_keeps_its_own_memory():
+    made = model(**KINDS["all"])
+    groups(made)[0][1].weight.requires_grad_()
+    stacks.lay_out(made.get_base_model(), CPU)
+    assert [bool(stacks.in_place(*group)) for group in groups(made)] == [False] + [True] * 7
+
+
+OTHERS = [
+    {"target_modules": "all-linear", "use_dora": True},
+    {"target_modules": ["embed_tokens", "q_proj"]},
+    {"target_modules": ["q_proj"], "trainable_token_indices": [7, 130]},
+]
+
+
+@pytest.mark.parametrize("options", [*KINDS.values(), *OTHERS], ids=str)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "soft-capped"])
 def test_a_model_that_is_laid_out_samples_and_trains_as_pefts(name, options, caplog):
     ours, theirs = (model(name, **options) for _ in range(2))

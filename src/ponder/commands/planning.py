@@ -52,15 +52,15 @@ def admit(settings: Running, skeleton: Any) -> None:
     raise _refusal(settings, needed, allowed, advice or ["Allow it more, or use a smaller model."])
 
 
-def plan(settings: Running, policy: Policy, longest: int, earlier: Row) -> Row:
+def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
     """Values for `kv_gb` and, in training, `parallel`, `batch_tokens` and `recompute`. All ranks get the same.
 
-    No sequence has over `longest` tokens. A resumed run keeps its `earlier` sizes while they fit at all, because sizes
-    affect rounding.
+    No sequence has over `longest` tokens, and no prompt over `prompt`. A resumed run keeps its `earlier` sizes while
+    they fit at all, because sizes affect rounding.
     """
     taken = memory.used(policy.device)
     taken, allowed = min(team.gather((taken, _allowed(settings, taken))), key=lambda pair: pair[1] - pair[0])
-    attempt = partial(team.leading(_plan), settings, policy, longest, earlier, taken, allowed)
+    attempt = partial(team.leading(_plan), settings, policy, longest, prompt, earlier, taken, allowed)
     *preferred, last = _ways(settings, team.size())
     for shards in preferred:
         with suppress(PonderError):
@@ -75,7 +75,9 @@ def _ways(settings: Running, ranks: int) -> list[int]:
     return {None: [1, ranks], "replicated": [1], "sharded": [ranks]}[settings.parallel]
 
 
-def _plan(settings: Running, policy: Policy, longest: int, earlier: Row, used: int, allowed: int, shards: int) -> Row:
+def _plan(
+    settings: Running, policy: Policy, longest: int, prompt: int, earlier: Row, used: int, allowed: int, shards: int
+) -> Row:
     gpu, model = policy.device.type == "cuda", Footprint.loaded(settings, policy.model)
     rest = used - model.copies * model.weights
     taken = rest + model.sampling(shards)
@@ -91,7 +93,7 @@ def _plan(settings: Running, policy: Policy, longest: int, earlier: Row, used: i
         return {"kv_gb": settle("kv_gb", kv_gb, most_kv)}
 
     taken = rest + model.learning(shards)
-    costs = Costs(policy)
+    costs = Costs(policy, prompt if shards == 1 else 0)
     choices = [(level, settings.batch_tokens or SMALLEST_BATCH[not gpu]) for level in get_args(Recompute)]
     if settings.recompute:
         choices = [(settings.recompute, 0), *([("layers", 0)] if settings.recompute == "cheap" else [])]

@@ -65,9 +65,9 @@ def load(settings: Running, admitted: bool = False) -> Policy:
     )
 
 
-def start_engine(settings: J, policy: Policy, earlier: Row, longest: int = 0) -> tuple[J, Engine]:
-    """The settings with their memory planned, and an engine to match. `longest` is that of a sequence to train on."""
-    settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier))
+def start_engine(settings: J, policy: Policy, earlier: Row, longest: int = 0, prompt: int = 0) -> tuple[J, Engine]:
+    """The settings with their memory planned, and an engine to match. The lengths are the most that it trains on."""
+    settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier, prompt))
     return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9))
 
 

@@ -41,7 +41,8 @@ def _reinforce(settings: GrpoSettings, rewards: Routed) -> Row:
         value_model = setup.load(settings, admitted=True) if settings.baseline == "value" else None
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
-        settings, engine = setup.start_engine(settings, policy, folder.config(), longest)
+        longest_prompt = max(len(each.prompt) for each in prompted)
+        settings, engine = setup.start_engine(settings, policy, folder.config(), longest, longest_prompt)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, score, largest)
@@ -71,7 +72,9 @@ def sft(settings: SftSettings) -> Row:
         # A student that learns to think at length must not be marked down for being cut off.
         room = (policy.context or 2 * examples.long_reply) * 3 // 4
         settings = setup.fill(settings, max_tokens=max(setup.usual_reply(policy), min(examples.long_reply, room)))
-        settings, engine = setup.start_engine(settings, policy, folder.config(), examples.longest)
+        settings, engine = setup.start_engine(
+            settings, policy, folder.config(), examples.longest, examples.longest_prompt
+        )
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-5))
         evaluate = setup.evaluation(settings, engine, held_out, Rewards().score)
         method = Sft(settings, setup.learner(settings, policy), examples)

@@ -141,8 +141,8 @@ class Engine:
         drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
         sure_of = fetch(confidence(logits)[owners]) if sampling.confidence else lambda: [None] * len(running)
         tokens_of, chances_of = fetch(drawn), fetch(distribution[owners, drawn])
-        if isinstance(decoder, GraphedDecoder) and len(running) == len(rows):
-            decoder.guess(drawn)
+        if isinstance(decoder, GraphedDecoder):
+            decoder.guess(drawn, tokens_of)
         tokens, chances, sureness = tokens_of(), chances_of(), sure_of()
         if not math.isfinite(sum(chances)):
             raise PonderError("The model's logits are not finite. Try --dtype float32, or a lower --lr.")

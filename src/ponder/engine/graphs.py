@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ponder.engine.pooled import PooledDecoder
 from ponder.models.attention import Layer
-from ponder.models.device import fetch
 from ponder.models.policy import Policy
 from ponder.models.shortcuts import replaced
 
@@ -103,10 +102,10 @@ class GraphedDecoder(PooledDecoder):
         self.graphs.use(self.pool)
         return states
 
-    def guess(self, tokens: Tensor) -> None:
+    def guess(self, tokens: Tensor, fetched: Callable[[], list[int]]) -> None:
         """Feed each row a token that the host has not seen yet, so that the GPU works while the host reads it."""
         if len(tokens) == len(self.lengths) and max(self.lengths) < self.length:
-            self.ahead = fetch(tokens), self.graphs.step(tokens, self.lengths)
+            self.ahead = fetched, self.graphs.step(tokens, self.lengths)
 
     def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
         ahead, self.ahead = self.ahead, None

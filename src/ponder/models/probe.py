@@ -34,7 +34,7 @@ class Sample:
     @torch.no_grad()
     def __init__(self, model: Any) -> None:
         rng = random.Random(0)
-        vocabulary = self.vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
+        vocabulary = self.vocabulary = min(len(model.get_input_embeddings().weight), 1000)
         a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
         self.sequences = [a + b, a + c, d]
         inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]

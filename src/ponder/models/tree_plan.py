@@ -22,7 +22,9 @@ class TreePlan:
         """`past` was recorded for a sequence that the whole tree follows. Its nodes come first, and have no queries."""
         self.recorded: list[Tensor] | None = [] if record else None  # for each layer [2, heads, nodes, width]
         self.past, self.start = iter(past), past[0].shape[2] if past else 0
-        runs = [([*range(self.start), *(self.start + node for node in path)], count) for path, count in tree.runs]
+        runs = tree.runs
+        if start := self.start:
+            runs = [([*range(start), *(start + node for node in path)], count) for path, count in runs]
         self.runs, self.prepared = runs, cache(lambda way: way(runs, device))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

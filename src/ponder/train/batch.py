@@ -1,15 +1,13 @@
 """Dealing sequences to ranks, and packing them into batches, by their token count."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import groupby
 
 from ponder.models.policy import Policy
 from ponder.models.tree import shared_length
-
-LONG_SHARE = 16  # a prefix of one in this many of a batch's tokens is worth a pass of its own
 
 
 @dataclass(frozen=True)
@@ -58,32 +56,17 @@ def deal(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     return [sorted(hand) for hand in hands]
 
 
-def pack(examples: Sequence[Example], limit: int, policy: Policy) -> list[list[int]]:
-    """The examples' indices, in batches that compute at most `limit` tokens. A longer example goes alone."""
+def pack(examples: Sequence[Example], limit: int, policy: Policy, long: float = math.inf) -> list[list[int]]:
+    """The examples' indices, in batches that compute at most `limit` tokens. A longer example goes alone.
+
+    A group that must be split has its batches to itself if its prompt is over `long`, so that it can be carried.
+    """
     if not policy.splits:
         return [[index] for index in range(len(examples))]
-    return _pack_padded(examples, limit) if policy.fallback else _pack_trees(examples, limit)
+    return _pack_padded(examples, limit) if policy.fallback else _pack_trees(examples, limit, long)
 
 
-def shared_prefixes(batches: Sequence[Sequence[Example]], limit: int) -> list[tuple[list[int], int]]:
-    """Runs of batches, as a long prefix of all their prompts (or none) and their number. Each run saves what it can."""
-    runs: list[tuple[list[int], int]] = []
-    for batch in batches:
-        own = reduce(_common, (example.prompt[:-1] for example in batch))  # the last token's state is needed
-        before, count = runs[-1] if runs else ([], 0)
-        shared = _common(before, own)
-        if len(shared) * LONG_SHARE >= limit and count * len(shared) >= (count - 1) * len(before):
-            runs[-1] = shared, count + 1
-        else:
-            runs.append((own, 1))
-    return [(prefix if count > 1 else [], count) for prefix, count in runs]
-
-
-def _common(a: list[int], b: list[int]) -> list[int]:
-    return a[: shared_length(a, b)]
-
-
-def _pack_trees(examples: Sequence[Example], limit: int) -> list[list[int]]:
+def _pack_trees(examples: Sequence[Example], limit: int, long: float) -> list[list[int]]:
     """A shared prefix counts once, and replies to one prompt stay together if any batch can hold them."""
     batches: list[list[int]] = [[]]
     used = 0
@@ -99,7 +82,7 @@ def _pack_trees(examples: Sequence[Example], limit: int) -> list[list[int]]:
     for prompt, members in groupby(order, key=lambda index: examples[index].prompt):
         group = list(members)
         split = growth([], group) > limit
-        alone = split and len(prompt) * LONG_SHARE > limit  # so that its prompt is a prefix of whole batches
+        alone = split and len(prompt) > long
         used = limit + 1 if alone else used
         for unit in [[index] for index in group] if split else [group]:
             if used + growth(batches[-1], unit) > limit:

@@ -15,14 +15,15 @@ LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probabilit
 
 
 class Costs:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, carried: int = 0) -> None:
+        """`carried` is the longest prefix that may be carried across batches."""
         self.policy = policy
         fixed, each = self._kept("none")
         like = policy.core.get_input_embeddings().weight
         extra = 0 if policy.fallback else most_extra_bytes(policy.config, like)
         self.whole = fixed, each + extra
-        # A prefix that is carried keeps its keys and values, a batch's copy of them, and their gradient in float32.
-        self.carried = 0 if policy.fallback else sizes.keys_and_values(policy.config) * (2 * like.itemsize + 4)
+        # It keeps its keys and values, a batch's copy of them, and their gradient in float32.
+        self.prefix = 0 if policy.fallback else carried * sizes.keys_and_values(policy.config) * (2 * like.itemsize + 4)
 
     def at(self, level: Recompute) -> tuple[float, float]:
         """Bytes for a batch of any size, and bytes for each of its tokens."""
@@ -30,7 +31,7 @@ class Costs:
         # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
         share = 2 / max(len(layers(self.policy.model)), 1)
         passing = max(self.policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, share * self.whole[1])
-        return fixed + share * self.whole[0], each + passing + (self.carried if level == "none" else 0)
+        return fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
         # Recurrent layers pad to whole chunks, of up to 256 tokens.

@@ -17,8 +17,8 @@ from ponder.core.records import Sampling
 from ponder.models import memory
 from ponder.models.policy import Policy
 from ponder.models.recompute import recomputing
-from ponder.train.batch import Example, deal, pack, shared_prefixes
-from ponder.train.prefix import carried
+from ponder.train import prefixes
+from ponder.train.batch import Example, deal, pack
 
 HEAD_SHARE = 4  # logits are made for one in this many of a batch's tokens at a time
 MOST_ROWS = 1024  # in a chunk of logits, which is enough to keep a GPU busy
@@ -59,9 +59,8 @@ class Passes:
         own = [index for index in deal(examples, team.size())[team.rank()] if starts[index] < starts[index + 1]]
 
         def batches() -> list[Batch]:
-            packed = [
-                [own[i] for i in batch] for batch in pack([examples[i] for i in own], self.batch_tokens, self.policy)
-            ]
+            places = pack([examples[i] for i in own], self.batch_tokens, self.policy, self._long)
+            packed = [[own[i] for i in batch] for batch in places]
             return [
                 ([examples[i] for i in each], [p for i in each for p in range(*starts[i : i + 2])]) for each in packed
             ]
@@ -89,6 +88,10 @@ class Passes:
         examples = [Example([row % kinds], [row // kinds % kinds] * each) for row, each in enumerate(lengths)]
         self.run(examples, lambda values, _: values.sum())
 
+    @property
+    def _long(self) -> float:
+        return prefixes.shortest(self.policy, self.batch_tokens, self.recompute)
+
     def _shrink(self, longest: int) -> bool:
         """Take the next step down in memory, if there is one. Below `longest`, only the chunks of logits shrink."""
         if self.batch_tokens <= longest and self.recompute != "layers":
@@ -107,7 +110,7 @@ class Passes:
             work = batches()
             try:
                 rest = iter(work)
-                for prefix, count in self._prefixes(work):
+                for prefix, count in prefixes.find([examples for examples, _ in work], self._long):
                     self._run(list(islice(rest, count)), objective, result, tick, prefix)
                 return
             except RuntimeError as error:
@@ -137,11 +140,6 @@ class Passes:
         finally:
             self.policy.rest()
 
-    def _prefixes(self, work: list[Batch]) -> list[tuple[list[int], int]]:
-        if self.policy.fallback or self.recompute != "none":  # then memory is too short for more keys and values
-            return [([], len(work))]
-        return shared_prefixes([examples for examples, _ in work], self.batch_tokens)
-
     def _run(
         self,
         work: list[Batch],
@@ -153,7 +151,7 @@ class Passes:
         with (
             torch.set_grad_enabled(objective is not None),
             recomputing(self.policy.model, self.recompute if objective else "none"),
-            carried(self.policy, list(prefix)) as past,
+            prefixes.carried(self.policy, list(prefix)) as past,
         ):
             for examples, places in work:
                 tick()

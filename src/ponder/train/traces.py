@@ -33,6 +33,7 @@ class Traces:
         if dropped := len(problems) - len(self):
             log.warning("Left out %d of %d traces longer than %d tokens. %s.", dropped, len(problems), limit, cure)
         self.longest = max(len(prompt) + len(completion) for prompt, completion in self._ids)
+        self.longest_prompt = max(len(prompt) for prompt, _ in self._ids)
         self.long_reply = sorted(len(completion) for _, completion in self._ids)[len(self) * 9 // 10]
 
     def __len__(self) -> int:

@@ -17,10 +17,11 @@ from ponder.models import memory, varlen
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import library
 from ponder.models.policy import Policy
-from ponder.train.batch import Example, shared_prefixes
+from ponder.models.tree import merge
+from ponder.train import prefixes
+from ponder.train.batch import Example, pack
 from ponder.train.costs import Costs
 from ponder.train.passes import Passes
-from ponder.train.prefix import carried
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -53,7 +54,8 @@ def assert_as_stock(policy, stock, examples, limit, recompute="none"):
 
 
 @pytest.mark.parametrize("name", tiny.FAST)
-def test_a_prompt_is_computed_once_however_many_batches_its_replies_take(name):
+def test_a_prompt_is_computed_once_however_many_batches_its_replies_take(name, monkeypatch):
+    monkeypatch.setattr(prefixes, "FEWEST_ON_A_GPU", 1)
     policy, examples = Policy(tiny.model(name).to(DEVICE), ChatFormat(tiny.tokenizer())), groups(0, 60)
     computed = assert_as_stock(policy, tiny.model(name), examples, 90)
     assert computed <= 3 * 60 + sum(len(each.completion) for each in examples)
@@ -77,6 +79,16 @@ def test_every_way_of_attending_can_follow_a_prefix(way, name, system, question,
     assert computed < sum(len(each.tokens) for each in examples) - 2 * max(system, question)
 
 
+def test_short_replies_to_a_long_prefix_still_take_flash_attention(monkeypatch):
+    policy = tiny.policy()
+    past = policy.keys_and_values([7] * 100)
+    monkeypatch.setattr(varlen, "has_kernel", lambda like: True)
+    monkeypatch.setattr(varlen, "_is_right", lambda *shape: True)
+    with flash.kernels() as calls:
+        policy.states([[8] * 5, [9] * 5], past)
+    assert calls == [10, 10]
+
+
 @pytest.mark.parametrize("targets", ["all-linear", ["down_proj"], r".*layers\.1\.mlp\.up_proj"], ids=str)
 def test_an_adapter_may_reach_all_of_a_prefix_some_or_none(targets):
     ours, theirs = (tiny.adapted(get_peft_model(tiny.model(), LoraConfig(target_modules=targets))) for _ in range(2))
@@ -84,7 +96,7 @@ def test_an_adapter_may_reach_all_of_a_prefix_some_or_none(targets):
 
 
 def test_a_prefixs_gradient_is_summed_in_float32():
-    with carried(tiny.policy(dtype=torch.bfloat16), [7, 8]) as past:
+    with prefixes.carried(tiny.policy(dtype=torch.bfloat16), [7, 8]) as past:
         for share in [1.0] + [2**-10] * 64:
             (past[0] * share).sum().backward()
     assert past[0].grad.unique().tolist() == [1 + 2**-4]
@@ -93,29 +105,50 @@ def test_a_prefixs_gradient_is_summed_in_float32():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_carried_prefix_keeps_no_more_than_was_planned(dtype):
     policy = tiny.policy(dtype=dtype, num_key_value_heads=4, num_hidden_layers=12)
-    costs = Costs(policy)
+    fixed, each = Costs(policy, 450).at("none")
 
     def work():
         made = policy.keys_and_values([7] * 450)
         gradients = [torch.zeros_like(each, dtype=torch.float32) for each in made]
         return made, gradients, policy.states([[8] * 25, [9] * 25], made)
 
-    assert memory.kept_by(work) <= costs.whole[0] + (costs.whole[1] + costs.carried) * 500
+    assert memory.kept_by(work) <= fixed + each * 500
 
 
 ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
 
-@given(st.lists(st.lists(st.builds(Example, ids, ids), min_size=1, max_size=3), max_size=9), st.integers(1, 60))
-def test_a_prefix_starts_every_prompt_of_its_batches_and_leaves_each_a_token(batches, limit):
-    prefixes = [prefix for prefix, count in shared_prefixes(batches, limit) for _ in range(count)]
-    for prefix, batch in zip(prefixes, batches, strict=True):
+@given(st.lists(st.lists(st.builds(Example, ids, ids), min_size=1, max_size=3), max_size=9), st.integers(1, 4))
+def test_a_prefix_starts_every_prompt_of_its_batches_and_leaves_each_a_token(batches, least):
+    found = [prefix for prefix, count in prefixes.find(batches, least) for _ in range(count)]
+    for prefix, batch in zip(found, batches, strict=True):
         assert all(example.prompt[:-1][: len(prefix)] == prefix for example in batch)
 
 
 @pytest.mark.parametrize(
-    ("system", "question", "expected"), [(80, 6, [(80, 8)]), (20, 66, [(85, 4)] * 2), (2, 3, None)]
+    ("system", "question", "expected"), [(80, 6, [(80, 8)]), (20, 66, [(85, 4)] * 2), (2, 3, [(0, 4)] * 2)]
 )
 def test_the_prefix_is_the_system_prompt_or_the_whole_prompt_whichever_saves_more(system, question, expected):
     batches = [[Example([0] * system + [group] * question, [9])] for group in (1, 2) for _ in range(4)]
-    assert [(len(prefix), count) for prefix, count in shared_prefixes(batches, 100)] == (expected or [(0, 1)] * 8)
+    assert [(len(prefix), count) for prefix, count in prefixes.find(batches, 7)] == expected
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_with_a_system_prompt_and_questions_of_any_length_little_is_computed_twice(seed):
+    rng = random.Random(seed)
+    prompts = [[0] * 100 + [1 + group] * rng.choice([20, 300, 700]) for group in range(16)]
+    examples = [Example(prompt, [reply] * rng.randrange(20, 200)) for prompt in prompts for reply in range(8)]
+    batches = [[examples[index] for index in batch] for batch in pack(examples, 1024, tiny.policy(), 64)]
+    saved = sum(len(prefix) * (count - 1) for prefix, count in prefixes.find(batches, 64))
+    computed = sum(len(merge([each.tokens for each in batch]).tokens) for batch in batches) - saved
+    assert computed <= sum(map(len, prompts)) + len(batches) + sum(len(each.completion) for each in examples)
+
+
+def test_batches_are_not_parted_for_a_prefix_that_will_not_be_carried():
+    policy, counts = tiny.policy(), []
+    seen = fed(policy)
+    for recompute in ("none", "cheap"):
+        seen.clear()
+        Passes(policy, Sampling(1), 100, recompute).run(groups(0, 10, [20] * 5))
+        counts.append(len(seen))
+    assert counts == [9, 5]
