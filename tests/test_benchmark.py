@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import sizing
 from benchmarks.speed import floor
+from benchmarks.speed.__main__ import read_questions
 from benchmarks.speed.laps import Lap
 from benchmarks.speed.workloads import WORKLOADS, Workload
 
@@ -26,6 +27,13 @@ def test_both_trainers_are_given_the_same_lengths(tiny_model, sums):
     counts = re.findall(r"step 1 .* (\d+) tokens in", result.stdout)
     assert [int(count) for count in counts] == [pytest.approx(planned, rel=0.2)] * 2  # a reply may end by itself
     assert "TRL's pace" in result.stdout
+
+
+def test_each_prompt_has_worked_examples_of_its_own(tmp_path):
+    data = tmp_path / "worked.jsonl"
+    data.write_text("".join(f'{{"question": "q{n}", "answer": "so\\n#### {n}"}}\n' for n in range(9)))
+    assert read_questions(str(data), 2, 0) == ["q0", "q1"]
+    assert read_questions(str(data), 2, 1) == ["q0\nso\n#### 0\n\nq1", "q2\nso\n#### 2\n\nq3"]
 
 
 def test_the_floor_counts_the_operations_that_torch_counts(tiny_model):

@@ -30,14 +30,15 @@ def main() -> None:
     parser.add_argument("--trl", type=Setting.parse, help="such as generate,off,8; by default its best is searched for")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--tokenizer", default=SMOL, help="for the models with random weights")
-    changes = {"model": str, "device": str, "dtype": str, "memory": str, "prompts": int, "max_tokens": int}
+    parser.add_argument("--shots", type=int, default=0, help="worked examples, each prompt's own, to make it long")
+    changes = dict.fromkeys(("model", "device", "dtype", "memory"), str)
+    changes |= dict.fromkeys(("prompts", "max_tokens", "lora"), int)
     for name, kind in changes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind, help="in place of the workload's")
     options = parser.parse_args()
     work = replace(WORKLOADS[options.workload], **{k: v for k in changes if (v := getattr(options, k))})
     work = replace(work, dtype=work.dtype or choose_dtype(torch.device(work.device)))
-    problems = load_problems(options.data, need=("question",), split="train")[: work.prompts * (options.steps + 2)]
-    questions = [problem.messages[-1]["content"] for problem in problems]
+    questions = read_questions(options.data, work.prompts * (options.steps + 2), options.shots)
     print(work, f"torch {torch.__version__}, {torch.get_num_threads()} threads", sep="\n", flush=True)
 
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
@@ -57,6 +58,13 @@ def main() -> None:
                 show(f"{name}, step {step}" if step else f"{name}, warm-up", [lap])
                 laps[name] += [lap] if step else []
         summarise(laps, work)
+
+
+def read_questions(data: str, count: int, shots: int) -> list[str]:
+    problems = load_problems(data, need=("question", "response") if shots else ("question",), split="train")
+    asked = [problem.messages[-1]["content"] for problem in problems[: count * (shots + 1)]]
+    worked = [f"{question}\n{problem.response}\n\n" for question, problem in zip(asked, problems, strict=False)]
+    return ["".join(worked[last - shots : last]) + asked[last] for last in range(shots, len(asked), shots + 1)]
 
 
 def warm_up(work: Workload) -> int:
