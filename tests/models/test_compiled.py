@@ -242,12 +242,15 @@ def test_a_model_in_bfloat16_has_as_good_a_gradient_with_kernels_as_without(name
     assert not caplog.text
 
 
-def test_neither_threads_nor_recomputing_change_a_gradient(request):
+def test_neither_threads_nor_recomputing_change_a_gradient(request, monkeypatch):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)
     alone = gradient("qwen3")
+    with monkeypatch.context() as patch:  # a run that recomputes carries no prefix, and so sums in another order
+        patch.setattr("ponder.train.prefixes.SHARE", 1e-9)
+        uncarried = gradient("qwen3")
     for level in ("cheap", "layers"):
-        assert torch.equal(gradient("qwen3", recompute=level), alone)
+        assert torch.equal(gradient("qwen3", recompute=level), uncarried)
     if HAS_PRODUCTS:  # PyTorch's own products make no such promise
         torch.set_num_threads(3)
         assert torch.equal(gradient("qwen3"), alone)
