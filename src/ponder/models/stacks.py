@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ponder.models import fused
+from ponder.models.compiled.products import PANEL
 from ponder.models.fused import Product
 from ponder.models.shortcuts import has_plain_adapter
-
-MULTIPLE = 64  # of rows for the adapters, which compiled products need and a GPU's prefer
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class _Stack:
         self.layers, self.bases = layers, [_base(layer) for layer in layers]
         self.outputs, self.depth = sum(base.out_features for base in self.bases), self.bases[0].in_features
         self.ranks = sum(layer.r["default"] for layer in filter(has_plain_adapter, layers))
-        self.rows = self.outputs + self.ranks + -self.ranks % MULTIPLE
+        self.rows = self.outputs + self.ranks + -self.ranks % PANEL  # whole panels, for compiled products
         self.sizes = [self.rows * self.depth, self.rows, self.outputs * self.ranks]
 
     def places(self, flat: Tensor) -> list[tuple[Any, Tensor]]:

@@ -176,8 +176,9 @@ class Passes:
             for place in example.scored
         ]
         # Sorted, so that the host knows each chunk's tokens without waiting for a GPU.
-        prediction_of, order = self.policy.tensor(made).sort(stable=True)
-        made, places = sorted(made), places[order]
+        order = sorted(range(len(made)), key=made.__getitem__)
+        made = [made[index] for index in order]
+        prediction_of, places = self.policy.tensor(made), places[self.policy.tensor(order)]
         sources, targets = self.policy.tensor(list(numbers)).T
         inputs = states.index_select(0, sources)
 
