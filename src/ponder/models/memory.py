@@ -1,10 +1,8 @@
 """Measuring a device's memory, and holding a job to its share of it. All sizes are in bytes."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ponder.core import team
+from ponder.models import heap
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -35,8 +33,7 @@ def used(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(device)
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
+    heap.give_back()
     return int(psutil.Process().memory_info().rss) if device.type == "cpu" else torch.mps.driver_allocated_memory()
 
 
@@ -51,19 +48,18 @@ def tune_allocator(device: torch.device) -> None:
         # oneDNN and PyTorch each keep 1,024 compiled products, one for every number of rows: over a gigabyte in all.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "128")
-    if device.type == "cpu" and _GLIBC:
-        # Keep freed memory in the process: fresh pages cost more than the arithmetic done on them.
-        trim_threshold, mmap_max = -1, -4
-        _GLIBC.mallopt(trim_threshold, 2**31 - 1)
-        _GLIBC.mallopt(mmap_max, 0)
+        heap.keep_freed()
+
+
+def claimed(device: torch.device, cap: int | None) -> AbstractContextManager[None]:
+    """Hold the allocator to `cap`. A GPU's refuses to pass it, and a CPU's gives back what it has freed."""
+    if device.type == "cpu":
+        return heap.watched(cap or min(used(device) + free(device), total(device)))
+    return _on_gpu(device, cap) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager
-def claimed(device: torch.device, cap: int | None) -> Iterator[None]:
-    """Make a GPU the current one, and have its allocator refuse to pass `cap`. Other devices have no such switch."""
-    if device.type != "cuda":
-        yield
-        return
+def _on_gpu(device: torch.device, cap: int | None) -> Iterator[None]:
     with torch.cuda.device(device):
         before = torch.cuda.get_per_process_memory_fraction()
         torch.cuda.set_per_process_memory_fraction(min(cap / total(device), before) if cap else before)
