@@ -10,9 +10,10 @@ from peft import LoraConfig, get_peft_model
 
 from ponder.engine import Engine
 from ponder.engine.pooled import PooledDecoder
-from ponder.models import adapters, fused, linear, shortcuts
+from ponder.models import adapters, fused, linear, memory, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain, products
+from ponder.models.device import emulates
 from ponder.models.policy import Policy
 
 pytestmark = [needs_compiler, pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")]
@@ -65,10 +66,26 @@ def test_an_adapter_is_followed_through_an_update(name, runs, caplog):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
+def test_weights_that_were_read_from_bfloat16_are_packed_in_half_the_room(rank, runs, caplog):
+    def made():
+        rounded = model("qwen2", hidden_size=256)
+        rounded.load_state_dict({name: weight.bfloat16() for name, weight in rounded.state_dict().items()})
+        return tiny.adapted(adapters.add(rounded, rank, 0)) if rank else rounded
+
+    own = policy(made())
+    assert_samples_as_stock(Engine(own), made())
+    assert len(runs) > 9
+    assert not caplog.text
+    whole = sum(each.weight.nbytes for each in own.core.modules() if type(each) is torch.nn.Linear)
+    assert linear.packed_bytes(own.core) == pytest.approx(whole / 2, rel=0.05)
+    assert rank or memory.kept_by(own.packed) == pytest.approx(whole / 2, rel=0.01)  # stacks are padded
+
+
+@pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_it_rounds_as_the_layers_do_one_by_one(dtype, rank, runs):
     own = policy((tiny.adapted(adapters.add(model("qwen3"), rank, 0)) if rank else model("qwen3")).to(dtype))
-    if not products.suits(own.backbone.layers[0].mlp.up_proj.weight):
+    if emulates(weight := own.backbone.layers[0].mlp.up_proj.weight) or not products.suits(weight):
         pytest.skip("needs AVX-512 bfloat16 and no AMX")
     states = []
     for forwards in own.packed(), linear.packed(own.core, lambda join: fused.layers(own.core, join)):

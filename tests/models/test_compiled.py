@@ -15,7 +15,7 @@ from torch import nn
 from ponder.core.records import Sampling
 from ponder.engine import Engine
 from ponder.engine.compiled import _Step
-from ponder.models import linear, memory, shortcuts
+from ponder.models import device, linear, memory, shortcuts
 from ponder.models.attention import Layer
 from ponder.models.compiled import library, products, rows
 from ponder.models.compiled.tree import Tiles
@@ -28,8 +28,10 @@ from ponder.train.optimiser import Optimiser
 from ponder.train.passes import Passes
 
 pytestmark = needs_compiler
-HAS_PRODUCTS = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-needs_bfloat16 = pytest.mark.skipif(not HAS_PRODUCTS, reason="needs a CPU with AVX-512 bfloat16 and no AMX")
+HAS_PRODUCTS = torch.cpu._is_avx2_supported() and not torch.cpu._is_amx_tile_supported()
+HAS_BFLOAT16 = HAS_PRODUCTS and torch.cpu._is_avx512_bf16_supported()
+needs_products = pytest.mark.skipif(not HAS_PRODUCTS, reason="needs a CPU with AVX2 and no AMX")
+needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a CPU with AVX-512 bfloat16 and no AMX")
 needs_avx2 = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")
 NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 320, "initializer_range": 0.1}
@@ -210,6 +212,40 @@ def test_linear_layers(count, outputs, inputs, bias, dtype):
         assert torch.equal(layer(x[:, -3:]), got[:, -3:])  # so sampling and training round alike
 
 
+@needs_avx2
+@pytest.mark.parametrize(("outputs", "inputs"), [(192, 64), (192, 1664)])
+@pytest.mark.parametrize(("inexact", "halved"), [(0, 0), (63, 0), (64, 64), (191, 128), (None, 192)])
+@pytest.mark.parametrize("dtype", [(t, torch.float32) for t in ["", *NARROWER]], indirect=True, ids=str)
+def test_weights_are_halved_up_to_the_first_that_would_change(outputs, inputs, inexact, halved, dtype):
+    weight, bias = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(outputs)
+    if inexact is not None:
+        weight[inexact, -1] = 1 + 2**-23
+    packed = products.Packed(weight, bias)
+    assert packed.weight.numbers.nbytes == weight.nbytes - 2 * halved * inputs
+    for count in [*range(13), 600]:
+        x = torch.randn(count, inputs)
+        assert_rounded(packed(x), x.double() @ weight.double().T + bias)
+        assert torch.equal(packed(x), products.OPERATOR(x, weight, bias))
+
+
+@needs_avx2
+@pytest.mark.parametrize(("count", "outputs", "inputs"), [(1, 64, 64), (6, 128, 1664), (513, 192, 128)])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", [(t, torch.float32) for t in ["", *NARROWER]], indirect=True, ids=str)
+def test_bfloat16_layers_where_the_processor_has_none(count, outputs, inputs, bias, dtype, monkeypatch):
+    monkeypatch.setattr(device, "has_bfloat16", lambda _: False)
+    layer, x = nn.Linear(inputs, outputs, bias).bfloat16(), torch.randn(1, inputs, count).bfloat16().mT
+    exact, wide = copy.deepcopy(layer).double(), x.double().requires_grad_()
+    got, above = linear.compiled(layer)[layer](x.requires_grad_()), torch.randn(1, count, outputs).bfloat16()
+    assert_rounded(got, exact(wide))
+    got.backward(above)
+    exact(wide).backward(above.double())
+    for ours, theirs in zip([x, *layer.parameters()], [wide, *exact.parameters()], strict=True):
+        assert_rounded(ours.grad, theirs.grad)
+    assert torch.equal(linear.packed(layer)[layer](x.detach()), got)
+    assert linear.packed_bytes(layer) == layer.weight.nbytes
+
+
 @needs_bfloat16
 def test_products_add_to_the_masters_gradient_unrounded():
     torch.manual_seed(0)
@@ -251,12 +287,12 @@ def test_neither_threads_nor_recomputing_change_a_gradient(request, monkeypatch)
         uncarried = gradient("qwen3")
     for level in ("cheap", "layers"):
         assert torch.equal(gradient("qwen3", recompute=level), uncarried)
-    if HAS_PRODUCTS:  # PyTorch's own products make no such promise
+    if HAS_BFLOAT16:  # PyTorch's own products make no such promise
         torch.set_num_threads(3)
         assert torch.equal(gradient("qwen3"), alone)
 
 
-@needs_bfloat16
+@needs_products
 def test_cheap_recomputing_keeps_the_products():
     policy, kept = tiny.policy(dtype=torch.bfloat16, **WIDE), {}
     for level in ("cheap", "layers"):
@@ -267,7 +303,7 @@ def test_cheap_recomputing_keeps_the_products():
 
 
 @needs_avx2
-@pytest.mark.parametrize("kind", [torch.float32, pytest.param(torch.bfloat16, marks=needs_bfloat16)], ids=str)
+@pytest.mark.parametrize("kind", [torch.float32, pytest.param(torch.bfloat16, marks=needs_products)], ids=str)
 def test_products_that_are_wrong_are_not_used(kind, monkeypatch, caplog):
     monkeypatch.setattr(products, "_product", lambda x, *rest, product=products._product: product(x.flip(-1), *rest))
     policy = tiny.policy(dtype=kind, **WIDE)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ponder.engine import Engine
-from ponder.models import adapters, fused, linear, memory, quantized, shortcuts
+from ponder.models import adapters, device, fused, linear, memory, quantized, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
@@ -124,9 +124,9 @@ def test_cheap_recomputing_makes_no_4_bit_product_twice(tiny_model):
 @pytest.mark.parametrize("way", [linear.tuned, pytest.param(linear.packed, marks=needs_onednn)])
 @pytest.mark.parametrize("outputs", [50, 60])
 def test_linear_layers_are_the_product_in_float64(way, dtype, native, outputs, monkeypatch):
-    if native and not linear.has_bfloat16(torch.device("cpu")):
+    if native and not device.has_bfloat16(torch.device("cpu")):
         pytest.skip("needs a CPU with bfloat16")
-    monkeypatch.setattr(linear, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr(device, "has_bfloat16", lambda _: native)
     monkeypatch.setattr(linear, "PIECE", 200)
     monkeypatch.setattr(linear, "WIDE", 60)
     torch.manual_seed(0)

@@ -26,6 +26,15 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def emulates(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.bfloat16 and not has_bfloat16(weight.device)
+
+
+def arithmetic(weight: Tensor) -> torch.dtype:
+    """The precision in which these weights are multiplied."""
+    return torch.float32 if emulates(weight) else weight.dtype
+
+
 def choose_dtype(device: torch.device) -> str:
     return "bfloat16" if has_bfloat16(device) else "float32"
 

@@ -1,6 +1,6 @@
 """Linear layers on the CPU, where PyTorch's default is slow for few rows and for bfloat16 that it emulates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ponder.models import stacks
 from ponder.models.compiled import products
-from ponder.models.device import has_bfloat16
+from ponder.models.device import arithmetic, emulates
 from ponder.models.fused import Join, Product
 from ponder.models.shortcuts import Forwards
 
@@ -17,23 +17,28 @@ WIDE = 2**15  # outputs from which oneDNN beats BLAS: the size of a vocabulary
 PIECE = 2**20  # weights widened at a time
 
 
-def emulates(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.bfloat16 and not has_bfloat16(weight.device)
-
-
 def tuned(model: nn.Module) -> Forwards:
-    narrow = {layer: partial(_widened, layer) for layer in _layers(model) if emulates(layer.weight)}
+    narrow = {layer: partial(_widened, _in_pieces, layer) for layer in _layers(model) if emulates(layer.weight)}
     return narrow | {layer: partial(_single, layer) for layer in _layers(model) if layer.weight.dtype == torch.float32}
 
 
 def compiled(model: nn.Module) -> Forwards:
     """For many rows in float32, BLAS is as fast."""
     narrow = [layer for layer in _layers(model) if layer.weight.dtype == torch.bfloat16]
-    return {layer: partial(products.linear, layer) for layer in narrow if products.suits(layer.weight)}
+    return {
+        layer: partial(_widened, products.OPERATOR, layer)
+        if emulates(layer.weight)
+        else partial(products.linear, layer)
+        for layer in narrow
+        if products.suits(layer.weight)
+    }
 
 
 def packed_bytes(model: nn.Module) -> int:
-    return sum(layer.weight.numel() * _working_dtype(layer.weight).itemsize for layer in _layers(model))
+    return sum(
+        products.packed_bytes(weight) if products.suits(weight) else weight.numel() * arithmetic(weight).itemsize
+        for weight in (layer.weight for layer in _layers(model))
+    )
 
 
 def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {}) -> Forwards:
@@ -47,8 +52,8 @@ def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {})
     def join(*siblings: Any) -> Product | None:
         if all(layer in plain for layer in siblings):
             product = _joined(siblings)
-        elif stacks.suits(siblings) and not emulates(siblings[0].weight):
-            product = stacks.copied(siblings, _pack)
+        elif stacks.suits(siblings):
+            product = _rounded(stacks.copied(siblings, _pack), siblings[0].weight)
         else:
             return None
         joined.update(part for layer in siblings for part in layer.modules())
@@ -58,25 +63,25 @@ def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {})
 
 
 def _joined(layers: Sequence[nn.Linear]) -> Product:
-    dtype = _working_dtype(layers[0].weight)
-    weights = [layer.weight.detach().to(dtype) for layer in layers]
-    biases = [layer.bias.detach().to(dtype) for layer in layers if layer.bias is not None]
+    weights = [layer.weight.detach() for layer in layers]
+    biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
     product = _pack(torch.cat(weights) if weights[1:] else weights[0], torch.cat(biases) if biases else None)
-    return (lambda x: product(x.float()).to(x.dtype)) if emulates(layers[0].weight) else product
+    return _rounded(product, weights[0])
+
+
+def _rounded(product: Product, weight: Tensor) -> Product:
+    return (lambda x: product(x.float()).to(x.dtype)) if emulates(weight) else product
 
 
 def _pack(weight: Tensor, bias: Tensor | None) -> Product:
+    bias = None if bias is None else bias.to(arithmetic(weight), copy=True)  # a view would keep a whole stack
     if products.suits(weight):
         return products.Packed(weight, bias)
-    return partial(_packed, torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias)
+    return partial(_packed, torch.ops.mkldnn._reorder_linear_weight(weight.to(arithmetic(weight)), 32), bias)
 
 
 def _layers(model: nn.Module) -> list[nn.Linear]:
     return [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
-
-
-def _working_dtype(weight: Tensor) -> torch.dtype:
-    return torch.float32 if emulates(weight) else weight.dtype
 
 
 def _packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -112,26 +117,43 @@ class _Accumulating(torch.autograd.Function):
         return for_x, gradient.T @ x if ctx.needs_input_grad[1] and weight.grad is None else None
 
 
-def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
-    y: Tensor = _Widened.apply(x.reshape(-1, x.shape[-1]), layer.weight)  # type: ignore[no-untyped-call]
-    return (y if layer.bias is None else y + layer.bias).view(*x.shape[:-1], -1)
+def _widened(product: Callable[..., Tensor], layer: nn.Linear, x: Tensor) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    y: Tensor = _Widened.apply(product, flat, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
+    return y.view(*x.shape[:-1], -1)
+
+
+def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    wide, out = x.float(), x.new_empty(len(x), len(weight))
+    for rows, piece in _pieces(weight):
+        out[:, rows] = wide @ piece.T if bias is None else wide @ piece.T + bias[rows]
+    return out
+
+
+def _pieces(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Rows in float32. Each piece takes the place of the last."""
+    count = max(1, PIECE // weight.shape[1])
+    room = torch.empty_like(weight[:count], dtype=torch.float32)
+    for start in range(0, len(weight), count):
+        rows = slice(start, start + count)
+        yield rows, room[: len(weight) - start].copy_(weight[rows])
 
 
 class _Widened(torch.autograd.Function):
-    """x·Wᵀ in float32, a piece of W at a time. All that is kept stays in bfloat16."""
+    """A linear layer in float32, with no whole copy of its weight. All that is kept stays in bfloat16."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.rows, wide = max(1, PIECE // weight.shape[1]), x.float()
-        return torch.cat([(wide @ piece.float().T).to(x.dtype) for piece in weight.split(ctx.rows)], 1)
+    def forward(ctx: Any, product: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
+        return product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight = weight.new_zeros(len(gradient), weight.shape[1], dtype=torch.float32), []
-        for piece, part in zip(weight.split(ctx.rows), gradient.split(ctx.rows, 1), strict=True):
-            for_x.addmm_(part.float(), piece.float())
-            if x is not None:
-                for_weight.append((part.float().T @ x.float()).to(weight.dtype))
-        return for_x.to(weight.dtype), torch.cat(for_weight) if for_weight else None
+        for_x = weight.new_zeros(len(gradient), weight.shape[1], dtype=torch.float32)
+        x, for_weight = (None, None) if x is None else (x.float(), torch.empty_like(weight))
+        for rows, piece in _pieces(weight):
+            for_x.addmm_(part := gradient[:, rows].float(), piece)
+            if x is not None and for_weight is not None:
+                for_weight[rows] = part.T @ x
+        return None, for_x.to(weight.dtype), for_weight, gradient.sum(0) if ctx.needs_input_grad[3] else None

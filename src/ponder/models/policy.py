@@ -15,6 +15,7 @@ from ponder.core.seeds import derive_seed
 from ponder.models import adapters, attention, fused, linear, probe, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain
+from ponder.models.device import emulates
 from ponder.models.head import Head, candidate_heads
 from ponder.models.tree import Tree, merge
 from ponder.models.tree_plan import TreePlan
@@ -53,7 +54,7 @@ class Policy:
             self._unfused = self.speed_up("layers", fused.layers(self.core))
         self.speed_up("norms", shortcuts.fused_norms(self.core))
         self.speed_up("products", linear.compiled(self.core))
-        if not linear.emulates(self.core.get_input_embeddings().weight):
+        if not emulates(self.core.get_input_embeddings().weight):
             self.speed_up("adapters", shortcuts.fused_adapters(self.core))
 
     @property

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ponder.models import fused
 from ponder.models.compiled.products import PANEL
+from ponder.models.device import arithmetic
 from ponder.models.fused import Product
 from ponder.models.shortcuts import has_plain_adapter
 
@@ -42,7 +43,7 @@ def copied(layers: Sequence[Any], pack: Callable[[Tensor, Tensor | None], Produc
     """From the weights as they are now. `pack` makes the first product of a weight and a bias."""
     stack = _Stack(layers)
     weight, bias, second = stack.with_adapters(stack.of_bases(layers[0].weight.device))
-    return Stacked(pack(weight, None if bias is None else bias.clone()), second.clone())  # views would keep all of it
+    return Stacked(pack(weight, bias), second.to(arithmetic(second), copy=True))  # a view would keep all of it
 
 
 def lay_out(model: Any, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 // Matrix products for x86. A `cell` is the unit: a float32, or two bfloat16 neighbours along the depth, which AVX-512
 // multiplies at once. A panel is [depth / SHARE, PANEL] cells, and a packed matrix is its panels one after another.
 //
+// In a float32 product, the weight's first `halved` columns have cells of bfloat16, which are widened in registers.
 // Every sum runs along the depth in one order: a row's result does not depend on the other rows, or on the threads.
 #include <immintrin.h>
 
@@ -14,7 +15,7 @@ enum { PACKED, DEPTH_LAST, DEPTH_FIRST };  // layouts: panels, [side, depth] or 
 
 typedef float cell __attribute__((may_alias));  // only ever moved
 typedef float held __attribute__((vector_size(LANES * 4)));  // gcc would copy a `vector` from register to register
-typedef struct { const void *numbers; i64 layout, side, depth; } Matrix;
+typedef struct { const void *numbers; i64 layout, side, depth, halved; } Matrix;
 
 static _Thread_local struct { _Alignas(64) cell panel[DEPTH][PANEL]; float sums[CHUNK][PANEL]; } own;
 
@@ -35,6 +36,23 @@ static inline held add_product(held sum, cell a, held b) { return sum + a * b; }
 static inline void write(number *to, const vector *from) { memcpy(to, from, PANEL * BYTES); }
 #endif
 
+static inline held widened(words pairs, int odd) { return odd ? (held)(pairs & 0xFFFF0000) : (held)(pairs << 16); }
+
+// How many of the first rows have only float32 numbers that bfloat16 has too.
+void count_exact(i64 *count, const uint32_t *numbers, i64 rows, i64 depth) {
+    for (*count = 0; *count < rows; ++*count, numbers += depth) {
+        uint32_t bits = 0;
+        EACH(k, depth) bits |= numbers[k];
+        if (bits << 16) return;
+    }
+}
+
+// Where a packed matrix has cell `start` of the panel at `column`.
+static inline i64 place(Matrix m, i64 column, i64 start) {
+    i64 deep = ROUND_UP(m.depth, SHARE) / SHARE;
+    return column < m.halved ? (column * deep + start * PANEL) / 2 : (column - m.halved / 2) * deep + start * PANEL;
+}
+
 // `count` cells of the panel at `column`, from cell `start` on.
 static void pack_part(cell *to, Matrix m, i64 column, i64 start, i64 count) {
     if (m.layout == DEPTH_LAST) {
@@ -53,26 +71,30 @@ static void pack_part(cell *to, Matrix m, i64 column, i64 start, i64 count) {
     }
 }
 
-void pack(cell *to, const number *from, i64 layout, i64 side, i64 depth) {
+void pack(cell *to, const number *from, i64 layout, i64 side, i64 depth, i64 halved) {
     i64 deep = ROUND_UP(depth, SHARE) / SHARE;
+    Matrix m = {from, layout, side, depth, halved};
 #pragma omp parallel for collapse(2)
-    for (i64 start = 0; start < deep; start += 32) EACH(panel, side / PANEL) {
-        Matrix m = {from, layout, side, depth};
-        pack_part(to + (panel * deep + start) * PANEL, m, panel * PANEL, start, MIN(32, deep - start));
+    for (i64 start = 0; start < deep; start += 32) for (i64 column = 0; column < side; column += PANEL) {
+        words *part = (words *)(to + place(m, column, start)), whole[32][VECTORS];
+        pack_part((cell *)(column < halved ? *whole : part), m, column, start, MIN(32, deep - start));
+        if (column < halved) EACH(k, 16) EACH(j, VECTORS) *part++ = whole[2 * k][j] >> 16 | whole[2 * k + 1][j];
     }
 }
 
 // c[rows, PANEL] = (or +=) a b. A cell of `a` is at row * down + k * across. Each k fetches a little from `ahead`.
 static inline __attribute__((always_inline)) void multiply(float *c, i64 stride, int add, int rows, const cell *a,
                                                            i64 down, i64 across, const cell *b, i64 count,
-                                                           const cell *ahead) {
+                                                           const cell *ahead, int halved) {
     held sums[ROWS][VECTORS];
     UNROLLED(i, rows) UNROLLED(j, VECTORS) sums[i][j] = (held){0}, __builtin_prefetch(c + i * stride + j * LANES);
-    EACH(k, count) {
+    EACH(k, count >> halved) UNROLLED(odd, 1 << halved) {
         held right[VECTORS];
         UNROLLED(j, VECTORS) right[j] = load_once(b + k * PANEL + j * LANES);
-        __builtin_prefetch(ahead + k * PANEL / 4, 0, 2);
-        UNROLLED(i, rows) UNROLLED(j, VECTORS) sums[i][j] = add_product(sums[i][j], a[i * down + k * across], right[j]);
+        if (halved) UNROLLED(j, VECTORS) right[j] = widened((words)right[j], odd);
+        if (!odd) __builtin_prefetch(ahead + k * PANEL / 4, 0, 2);
+        const cell *left = a + ((k << halved) + odd) * across;
+        UNROLLED(i, rows) UNROLLED(j, VECTORS) sums[i][j] = add_product(sums[i][j], left[i * down], right[j]);
     }
     UNROLLED(i, rows) UNROLLED(j, VECTORS) {
         vector *to = (vector *)(c + i * stride) + j;
@@ -80,31 +102,38 @@ static inline __attribute__((always_inline)) void multiply(float *c, i64 stride,
     }
 }
 
+// A copy of that for each number of rows and each kind of cell. Inlined, they would lack registers for their addresses.
+static __attribute__((noinline)) void tile(float *c, i64 stride, int add, int rows, const cell *a, i64 down, i64 across,
+                                           const cell *b, i64 count, const cell *ahead, int halved) {
+    UNROLLED(kind, BYTES / 2) UNROLLED(more, ROWS - kind) if (halved == kind && rows == 1 + more)
+        multiply(c, stride, add, 1 + more, a, down, across, b, count, ahead, kind);
+}
+
 // c[rows, PANEL] = (or +=) the rows of `a` from `first` on, times the panel of `b` at `column`.
 static void task(float *c, i64 stride, int add, Matrix a, i64 first, i64 rows, Matrix b, i64 column) {
-    i64 deep = ROUND_UP(b.depth, SHARE) / SHARE, passes = ROUND_UP(rows, ROWS) / ROWS;
+    int halved = BYTES == 4 && column < b.halved, most = ROWS - halved;  // widening takes registers
+    i64 deep = ROUND_UP(b.depth, SHARE) / SHARE, passes = ROUND_UP(rows, most) / most;
     i64 down = a.layout == PACKED ? 1 : deep, across = a.layout == PACKED ? PANEL : 1;
+    Matrix in_cells = {b.numbers, b.layout, b.side, b.depth >> halved};
     for (i64 start = 0; start < deep; start += DEPTH, add = 1) {
-        i64 count = MIN(DEPTH, deep - start);
+        i64 count = MIN(DEPTH, deep - start), stored = count >> halved;
         const cell *left = (const cell *)a.numbers + first * deep + start * across, *right = *own.panel;
-        if (b.layout == PACKED) right = (const cell *)b.numbers + column * deep + start * PANEL;
-        else pack_part(*own.panel, b, column, start, count);
+        if (b.layout == PACKED) right = (const cell *)b.numbers + place(b, column, start);
+        else pack_part(*own.panel, in_cells, column, start >> halved, stored);
         for (i64 row = 0, pass = 0, some; row < rows; row += some, pass++) {
             // While the first rows work through this part of `b`, the next is on its way from memory.
-            const cell *ahead = b.layout == PACKED && pass < 4 ? right + count * (PANEL + pass * PANEL / 4) : right;
-            float *to = c + row * stride;
+            const cell *ahead = b.layout == PACKED && pass < 4 ? right + stored * (PANEL + pass * PANEL / 4) : right;
             some = (rows - row + passes - pass - 1) / (passes - pass);  // evenly, since few rows leave the units idle
-            UNROLLED(less, ROWS) if (some == ROWS - less)  // a copy of the loop for each number of rows
-                multiply(to, stride, add, ROWS - less, left + row * down, down, across, right, count, ahead);
+            tile(c + row * stride, stride, add, some, left + row * down, down, across, right, count, ahead, halved);
         }
     }
 }
 
 // out[rows, columns] = x[rows, depth] weight + bias
-void product(number *out, const number *x, const number *weight, i64 layout, const number *bias, i64 rows, i64 columns,
-             i64 depth) {
+void product(number *out, const number *x, const number *bias, i64 rows, const number *weight, i64 layout, i64 columns,
+             i64 depth, i64 halved) {
     i64 chunks = rows / CHUNK + 1, chunk = rows / chunks + 1;
-    Matrix a = {x, DEPTH_LAST, rows, depth}, b = {weight, layout, columns, depth};
+    Matrix a = {x, DEPTH_LAST, rows, depth}, b = {weight, layout, columns, depth, halved};
 #pragma omp parallel for collapse(2) schedule(guided)
     for (i64 first = 0; first < rows; first += chunk) for (i64 column = 0; column < columns; column += PANEL) {
         float (*sums)[PANEL] = own.sums;

@@ -1,13 +1,13 @@
 """Linear layers, by the kernels of products.c."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ponder.models.compiled import library
 from ponder.models.compiled.library import Call, bind, call
-from ponder.models.device import has_bfloat16
+from ponder.models.device import arithmetic, emulates
 
 PANEL = 64
 PACKED, DEPTH_LAST, DEPTH_FIRST = range(3)
@@ -15,25 +15,35 @@ PACKED, DEPTH_LAST, DEPTH_FIRST = range(3)
 
 def suits(weight: Tensor) -> bool:
     """Where there is AMX, oneDNN has far more arithmetic to use."""
-    if weight.dtype == torch.bfloat16:
-        best = has_bfloat16(weight.device) and not torch.cpu._is_amx_tile_supported()
-    else:
-        best = torch.cpu._is_avx2_supported()
-    return best and not any(side % PANEL for side in weight.shape) and library.suits(weight, "products")
+    like = weight.new_empty(0, dtype=arithmetic(weight))
+    best = torch.cpu._is_avx2_supported() and not (like.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported())
+    return best and not any(side % PANEL for side in weight.shape) and library.suits(like, "products")
+
+
+def packed_bytes(weight: Tensor) -> int:
+    """Judged by its first panel, since training changes all rows or none."""
+    return weight.nbytes // 2 if _exact_rows(weight[:PANEL]) else weight.nbytes
 
 
 class Packed:
-    """A layer with a copy of its weights as they are now, and no gradient."""
+    """A layer with a copy of its weights as they are now, and no gradient. It takes and gives their `arithmetic` type.
+
+    Float32 weights that were read from bfloat16 are packed as that, which loses nothing and halves what a step reads.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.panels, self.bias = _pack(weight, DEPTH_LAST), bias
-        self.columns, self.depth = weight.shape
+        self.columns, depth = weight.shape
+        if emulates(weight):
+            panels, halved = _pack(weight.view(torch.float32), DEPTH_LAST), self.columns
+        else:
+            panels = _pack(weight, DEPTH_LAST, halved := _exact_rows(weight))
+        self.weight, self.bias = _Weight(panels, PACKED, self.columns, depth, halved), bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _product(x, self.panels, PACKED, self.bias, self.columns, self.depth)
+        return _product(x, self.weight, self.bias)
 
     def bind(self, out: Tensor, x: Tensor) -> Call:
-        return _bind(out, x, self.panels, PACKED, self.bias, self.columns, self.depth)
+        return _bind(out, x, self.weight, self.bias)
 
 
 def linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -41,32 +51,53 @@ def linear(layer: nn.Linear, x: Tensor) -> Tensor:
     return y
 
 
-def _pack(matrix: Tensor, layout: int) -> Tensor:
+class _Weight(NamedTuple):
+    numbers: Tensor
+    layout: int
+    columns: int
+    depth: int
+    halved: int = 0
+
+
+def _exact_rows(weight: Tensor) -> int:
+    count = torch.zeros((), dtype=torch.int64)
+    if weight.dtype == torch.float32:
+        call("products.count_exact", weight.dtype, count, weight.contiguous(), *weight.shape)
+    return int(count) // PANEL * PANEL
+
+
+def _pack(matrix: Tensor, layout: int, halved: int = 0) -> Tensor:
     columns, depth = matrix.shape if layout == DEPTH_LAST else reversed(matrix.shape)
-    panels = matrix.new_empty(columns * (depth + depth % 2))
-    call("products.pack", matrix.dtype, panels, matrix.contiguous(), layout, columns, depth)
+    panels = matrix.new_empty((columns - halved // 2) * (depth + depth % 2))
+    call("products.pack", matrix.dtype, panels, matrix.contiguous(), layout, columns, depth, halved)
     return panels
 
 
-def _product(x: Tensor, weight: Tensor, layout: int, bias: Tensor | None, columns: int, depth: int) -> Tensor:
-    assert x.shape[-1] == depth
-    out = x.new_empty(*x.shape[:-1], columns)
-    _bind(out, x.contiguous(), weight.contiguous(), layout, bias, columns, depth)()
+def _unpacked(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    columns, depth = weight.shape
+    if not emulates(weight):
+        return _product(x, _Weight(weight.contiguous(), DEPTH_LAST, columns, depth), bias)
+    pairs = _Weight(weight.contiguous().view(torch.float32), DEPTH_LAST, columns, depth, halved=columns)
+    return _product(x.float(), pairs, None if bias is None else bias.float()).to(x.dtype)
+
+
+def _product(x: Tensor, weight: _Weight, bias: Tensor | None) -> Tensor:
+    assert x.shape[-1] == weight.depth
+    out = x.new_empty(*x.shape[:-1], weight.columns)
+    _bind(out, x.contiguous(), weight, bias)()
     return out
 
 
-def _bind(out: Tensor, x: Tensor, weight: Tensor, layout: int, bias: Tensor | None, columns: int, depth: int) -> Call:
-    rows = x.numel() // depth
-    assert (x.dtype, out.numel()) == (weight.dtype, rows * columns)
-    assert bias is None or (bias.dtype, bias.shape) == (x.dtype, (columns,))
-    return bind("products.product", x.dtype, out, x, weight, layout, 0 if bias is None else bias, rows, columns, depth)
+def _bind(out: Tensor, x: Tensor, weight: _Weight, bias: Tensor | None) -> Call:
+    rows = x.numel() // weight.depth
+    assert (x.dtype, out.numel()) == (weight.numbers.dtype, rows * weight.columns)
+    assert bias is None or (bias.dtype, bias.shape) == (x.dtype, (weight.columns,))
+    return bind("products.product", x.dtype, out, x, 0 if bias is None else bias, rows, *weight)
 
 
 # An operator, so that `--recompute cheap` can keep its results.
 torch.library.define("ponder::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-torch.library.impl(
-    "ponder::linear", "cpu", lambda x, weight, bias: _product(x, weight, DEPTH_LAST, bias, *weight.shape)
-)
+torch.library.impl("ponder::linear", "cpu", _unpacked)
 OPERATOR = torch.ops.ponder.linear.default
 
 
@@ -85,7 +116,8 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         outputs, inputs = weight.shape
         flat = above.reshape(-1, outputs)
-        for_x = _product(above, weight, DEPTH_FIRST, None, inputs, outputs) if ctx.needs_input_grad[0] else None
+        turned = _Weight(weight.contiguous(), DEPTH_FIRST, inputs, outputs)
+        for_x = _product(above, turned, None) if ctx.needs_input_grad[0] else None
         total = None
         if x is not None:
             if (total := getattr(ctx.master, "grad", None)) is None:
