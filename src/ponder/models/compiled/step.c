@@ -37,13 +37,14 @@ static inline void prefetch(const number *head) {
     UNROLLED(line, WIDTH * BYTES / 64) __builtin_prefetch((const char *)head + 64 * line);
 }
 
-// The sum of each of LANES vectors, by adding neighbours.
+// The sum of each of LANES vectors, by adding halves.
 static inline vector totals(vector *each) {
-    UNROLLED(i, LANES - 1) {
-        vector a = each[2 * i], b = each[2 * i + 1];
-        each[LANES + i] = alternate(a, b, 0) + alternate(a, b, 1);
+    UNROLLED(round, __builtin_ctz(LANES)) UNROLLED(i, LANES / 2) {
+        int size = LANES / 2 >> round;
+        vector a = each[i], b = each[i + size];
+        if (i < size) each[i] = interleave(a, b, size, 0) + interleave(a, b, size, 1);
     }
-    return each[2 * LANES - 2];
+    return each[0];
 }
 
 typedef struct {
@@ -77,7 +78,7 @@ static void attend(number *out, const number *query, const number *keys, const n
         i64 at = (start < row.lent ? row.lender : row.slot) * slot_size + start * WIDTH;
         count = MIN(KEYS, (start < row.lent ? row.lent : row.position + 1) - start);
         for (i64 first = 0; first < count; first += LANES) {
-            vector products[GROUP][2 * LANES];
+            vector products[GROUP][LANES];
             EACH(j, LANES) {
                 i64 place = at + MIN(first + j, count - 1) * WIDTH;
                 Head key = widened(keys + place);

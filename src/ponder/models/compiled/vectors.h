@@ -16,10 +16,10 @@ typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(2), may_al
 // Without `volatile`, gcc loads a vector again for every product that it is in.
 static inline vector load_once(const float *x) { return *(const volatile vector *)x; }
 
-// Of two vectors end to end, the even lanes or the odd ones.
-static inline vector alternate(vector a, vector b, int odd) {
+// The even blocks of `size` lanes, or the odd ones, from two vectors in turn.
+static inline vector interleave(vector a, vector b, int size, int odd) {
     words lanes;
-    UNROLLED(i, LANES) lanes[i] = 2 * i + odd;
+    UNROLLED(i, LANES) lanes[i] = (i & size ? LANES : 0) + (i & ~size) + odd * size;
     return __builtin_shuffle(a, b, lanes);
 }
 
@@ -28,7 +28,8 @@ static inline void transpose(float *to, i64 to_stride, const float *from, i64 fr
     vector rows[LANES], next[LANES];
     UNROLLED(i, LANES) rows[i] = *(const vector *)(from + i * from_stride);
     UNROLLED(round, __builtin_ctz(LANES)) {
-        UNROLLED(i, LANES) next[i] = alternate(rows[2 * i % LANES], rows[2 * i % LANES + 1], 2 * i >= LANES);
+        int size = LANES / 2 >> round;
+        UNROLLED(i, LANES) next[i] = interleave(rows[i & ~size], rows[i | size], size, (i & size) > 0);
         UNROLLED(i, LANES) rows[i] = next[i];
     }
     UNROLLED(i, LANES) *(vector *)(to + i * to_stride) = rows[i];
