@@ -14,7 +14,7 @@ from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
 from ponder.models.compiled import library
 from ponder.models.policy import Policy
-from ponder.models.shortcuts import replaced
+from ponder.models.shortcuts import Forwards, replaced
 
 LONG = 1100  # tokens, which give each part of the attention kernel more than one block
 
@@ -75,9 +75,9 @@ def graphed(policy: Policy, record: Record) -> DecoderKind:
     return kind
 
 
-def packs_exactly(policy: Policy, kind: DecoderKind) -> bool:
+def packs_exactly(policy: Policy, kind: DecoderKind, pack: Callable[[], Forwards]) -> bool:
     def decode(sequences: list[list[int]]) -> list[Tensor]:
-        with replaced(policy.packed()):
+        with replaced(pack()):
             return _decode(policy, kind, sequences)
 
     # The weights may have been trained since the stock logits were taken.

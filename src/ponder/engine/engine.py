@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ class Engine:
         like = policy.core.get_input_embeddings().weight
         width = (like.dtype if self.decoder_kind is CompiledDecoder else working_dtype(like)).itemsize
         self._token_bytes = sizes.keys_and_values(policy.config) * width
+        self._packs_exactly: bool | None = None  # until it is first tried
 
     def slots(self, length: int) -> int:
         """How many sequences of this length fit in KV memory at once."""
@@ -122,13 +123,13 @@ class Engine:
         return length * self._token_bytes
 
     def _packed(self, spare: int) -> Forwards:
-        fits = 0 < linear.packed_bytes(self.policy.core) <= spare
-        return self.policy.packed() if fits and self._packs_exactly else {}
-
-    @cached_property
-    def _packs_exactly(self) -> bool:
         # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.
-        return torch.backends.mkldnn.is_available() and packs_exactly(self.policy, self.decoder_kind)
+        if not (torch.backends.mkldnn.is_available() and 0 < linear.packed_bytes(self.policy.core) <= spare):
+            return {}
+        pack = cache(self.policy.packed)
+        if self._packs_exactly is None:
+            self._packs_exactly = packs_exactly(self.policy, self.decoder_kind, pack)
+        return pack() if self._packs_exactly else {}
 
     def draw(
         self, decoder: Decoder, sampling: Sampling, steer: Steer | None, rows: list[list[Sweep]], logits: Tensor
