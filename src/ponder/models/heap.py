@@ -13,7 +13,7 @@ from threading import Event, Thread
 import psutil
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-SLACK = 1.25  # times the most that has been in use
+SLACK = 1.5  # times the most that has been in use
 HEADROOM = 0.95  # of the limit, since the heap grows between two looks
 SECONDS = 0.02  # between them
 
