@@ -77,8 +77,20 @@ def test_weights_that_were_read_from_bfloat16_are_packed_in_half_the_room(rank, 
     assert len(runs) > 9
     assert not caplog.text
     whole = sum(each.weight.nbytes for each in own.core.modules() if type(each) is torch.nn.Linear)
-    assert linear.packed_bytes(own.core) == pytest.approx(whole / 2, rel=0.05)
-    assert rank or memory.kept_by(own.packed) == pytest.approx(whole / 2, rel=0.01)  # stacks are padded
+    assert memory.kept_by(own.packed) < (0.85 if rank else 0.505) * whole  # stacks are padded
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rank", "changed"), [(0, "none"), (0, "q_proj"), (16, "none"), (64, "none"), (64, "gate")])
+def test_packed_weights_take_no_more_than_was_planned(dtype, rank, changed):
+    made = model(hidden_size=256, intermediate_size=512)
+    made.load_state_dict(
+        {name: each if changed in name else each.bfloat16() for name, each in made.state_dict().items()}
+    )
+    own = policy((tiny.adapted(adapters.add(made, rank, 0)) if rank else made).to(dtype))
+    kept, planned = memory.kept_by(own.packed), linear.packed_bytes(own.core)
+    assert kept <= planned < 2 * kept
+    assert rank or changed != "none" or kept == planned
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -235,6 +235,8 @@ def test_weights_are_halved_up_to_the_first_that_would_change(outputs, inputs, i
 def test_bfloat16_layers_where_the_processor_has_none(count, outputs, inputs, bias, dtype, monkeypatch):
     monkeypatch.setattr(device, "has_bfloat16", lambda _: False)
     layer, x = nn.Linear(inputs, outputs, bias).bfloat16(), torch.randn(1, inputs, count).bfloat16().mT
+    # In a file, a weight may start at any even address.
+    layer.weight.data = torch.cat([x.new_zeros(1), layer.weight.flatten()])[1:].view_as(layer.weight)
     exact, wide = copy.deepcopy(layer).double(), x.double().requires_grad_()
     got, above = linear.compiled(layer)[layer](x.requires_grad_()), torch.randn(1, count, outputs).bfloat16()
     assert_rounded(got, exact(wide))

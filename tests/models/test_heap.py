@@ -4,11 +4,13 @@ import platform
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from ponder.models import memory
+from ponder.models import heap, memory
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 SCRIPT = """
@@ -38,7 +40,7 @@ with memory.claimed(cpu, 10**12):
     leave_holes(1)
     assert not falls_to(30, 0.2)
     leave_holes(10)
-    assert falls_to(400)
+    assert falls_to(450)
 with memory.claimed(cpu, start + 50 * MB):
     assert falls_to(30)
     leave_holes(1)
@@ -48,6 +50,14 @@ with memory.claimed(cpu, start + 50 * MB):
 
 def test_what_is_freed_is_kept_unless_it_is_far_more_than_was_needed_or_passes_a_cap():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+
+
+def test_memory_that_is_in_use_past_the_cap_is_not_trimmed_at_every_look(monkeypatch):
+    trims, looks, held = [], iter([False] * 50 + [True]), psutil.Process().memory_info()
+    monkeypatch.setattr(heap, "give_back", lambda: trims.append(1))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: held)
+    heap._watch(held.rss // 2, SimpleNamespace(wait=lambda seconds: next(looks)))
+    assert len(trims) == 1
 
 
 def test_the_watch_ends_with_the_job():

@@ -43,10 +43,11 @@ def watched(limit: int) -> Iterator[None]:
 
 
 def _watch(limit: int, ended: Event) -> None:
-    process, needed = psutil.Process(), 0
+    process, needed, left = psutil.Process(), 0, 0
     while not ended.wait(SECONDS):
         held = process.memory_info()  # whose shared part is mapped files, such as the weights
-        if held.rss - held.shared > SLACK * needed or held.rss > HEADROOM * limit:
+        left = min(left, held.rss)  # by the last trim. If that is near the limit, only growth is worth another.
+        if held.rss - held.shared > SLACK * needed or held.rss > max(HEADROOM * limit, left + limit / 100):
             give_back()
             held = process.memory_info()
-            needed = max(needed, held.rss - held.shared)
+            needed, left = max(needed, held.rss - held.shared), held.rss

@@ -11,7 +11,7 @@ from ponder.models import stacks
 from ponder.models.compiled import products
 from ponder.models.device import arithmetic, emulates
 from ponder.models.fused import Join, Product
-from ponder.models.shortcuts import Forwards
+from ponder.models.shortcuts import Forwards, has_plain_adapter
 
 WIDE = 2**15  # outputs from which oneDNN beats BLAS: the size of a vocabulary
 PIECE = 2**20  # weights widened at a time
@@ -35,10 +35,13 @@ def compiled(model: nn.Module) -> Forwards:
 
 
 def packed_bytes(model: nn.Module) -> int:
-    return sum(
-        products.packed_bytes(weight) if products.suits(weight) else weight.numel() * arithmetic(weight).itemsize
-        for weight in (layer.weight for layer in _layers(model))
-    )
+    """From above, since layers that are packed as one are halved only together."""
+    layers, adapters = _layers(model), {each for name, each in model.named_modules() if "lora_" in name}
+    whole = {layer: layer.weight.numel() * arithmetic(layer.weight).itemsize for layer in layers}
+    suited = [layer for layer in layers if layer not in adapters and products.suits(layer.weight)]
+    halved = suited if all(products.halves(layer.weight) for layer in suited) else []
+    padding = sum(stacks.most_padding(layer) for layer in model.modules() if has_plain_adapter(layer)) if layers else 0
+    return sum(whole.values()) - sum(whole[layer] for layer in halved) // 2 + padding
 
 
 def packed(model: nn.Module, fuse: Callable[[Join], Forwards] = lambda join: {}) -> Forwards:

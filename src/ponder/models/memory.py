@@ -54,7 +54,7 @@ def tune_allocator(device: torch.device) -> None:
 def claimed(device: torch.device, cap: int | None) -> AbstractContextManager[None]:
     """Hold the allocator to `cap`. A GPU's refuses to pass it, and a CPU's gives back what it has freed."""
     if device.type == "cpu":
-        return heap.watched(cap or min(used(device) + free(device), total(device)))
+        return heap.watched(min(cap or used(device) + free(device), total(device)))
     return _on_gpu(device, cap) if device.type == "cuda" else nullcontext()
 
 

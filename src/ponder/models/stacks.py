@@ -46,6 +46,12 @@ def copied(layers: Sequence[Any], pack: Callable[[Tensor, Tensor | None], Produc
     return Stacked(pack(weight, bias), second.to(arithmetic(second), copy=True))  # a view would keep all of it
 
 
+def most_padding(layer: Any) -> int:
+    """The bytes of zeros that an adapted layer adds to a copied stack: a panel, and its two siblings' share of B."""
+    down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
+    return int(PANEL * down.shape[1] + 2 * up.numel()) * arithmetic(up).itemsize
+
+
 def lay_out(model: Any, device: torch.device) -> None:
     """Move the frozen weights to a device, each into its stack, so that sampling needs no copy of them."""
     layers = model.base_model.layers if fused.suits(model) else ()

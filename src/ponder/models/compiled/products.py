@@ -20,9 +20,9 @@ def suits(weight: Tensor) -> bool:
     return best and not any(side % PANEL for side in weight.shape) and library.suits(like, "products")
 
 
-def packed_bytes(weight: Tensor) -> int:
-    """Judged by its first panel, since training changes all rows or none."""
-    return weight.nbytes // 2 if _exact_rows(weight[:PANEL]) else weight.nbytes
+def halves(weight: Tensor) -> bool:
+    """Whether it is packed in half the room of its `arithmetic`. Training changes all rows or none, so a few tell."""
+    return emulates(weight) or _exact_rows(weight[:PANEL]) > 0
 
 
 class Packed:
@@ -34,7 +34,7 @@ class Packed:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.columns, depth = weight.shape
         if emulates(weight):
-            panels, halved = _pack(weight.view(torch.float32), DEPTH_LAST), self.columns
+            panels, halved = _pack(_cells(weight), DEPTH_LAST), self.columns
         else:
             panels = _pack(weight, DEPTH_LAST, halved := _exact_rows(weight))
         self.weight, self.bias = _Weight(panels, PACKED, self.columns, depth, halved), bias
@@ -59,6 +59,11 @@ class _Weight(NamedTuple):
     halved: int = 0
 
 
+def _cells(weight: Tensor) -> Tensor:
+    """Pairs of bfloat16 numbers, under the name of float32."""
+    return (weight.clone() if weight.storage_offset() % 2 else weight).contiguous().view(torch.float32)
+
+
 def _exact_rows(weight: Tensor) -> int:
     count = torch.zeros((), dtype=torch.int64)
     if weight.dtype == torch.float32:
@@ -77,7 +82,7 @@ def _unpacked(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     columns, depth = weight.shape
     if not emulates(weight):
         return _product(x, _Weight(weight.contiguous(), DEPTH_LAST, columns, depth), bias)
-    pairs = _Weight(weight.contiguous().view(torch.float32), DEPTH_LAST, columns, depth, halved=columns)
+    pairs = _Weight(_cells(weight), DEPTH_LAST, columns, depth, halved=columns)
     return _product(x.float(), pairs, None if bias is None else bias.float()).to(x.dtype)
 
 
