@@ -136,7 +136,7 @@ def test_an_adapter_on_experts_trains_in_little_memory_and_merges(grpo, free, dt
     base = tiny.save(tmp_path / "base", "experts", num_experts=64)
     free(20 * MB)
     config = grpo("first", model=base, lora=4, steps=1, dtype=dtype, recompute="cheap")
-    assert (config["recompute"], config["batch_tokens"]) == ("layers", {"float32": 2048, "bfloat16": 1024}[dtype])
+    assert (config["recompute"], config["batch_tokens"]) == ("layers", 1024)
     free(100 * MB)
     grpo(model=tmp_path / "first", steps=1, dtype=dtype)
     assert (tmp_path / "run/model/model.safetensors").exists()

@@ -25,7 +25,6 @@ USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragm
 KV_SHARE = 0.7  # of that; the rest is for prefills and logits
 # For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
-LARGEST_FOR_BLAS = 2048  # in float32, where every product lays its weights out anew
 
 
 def admit(settings: Running, skeleton: Any) -> None:
@@ -112,8 +111,7 @@ def _plan(
         smaller["--quantize"] = bool(settings.lora) and not settings.quantize
         advice += [f"{option} would need less." for option, helps in smaller.items() if helps]
         raise _refusal(settings, taken + (fixed + longest * each) / USABLE, allowed, advice)
-    blas = policy.device.type == "cpu" and settings.dtype != "bfloat16"
-    batch_tokens = settle("batch_tokens", fits, LARGEST_FOR_BLAS if blas else LARGEST_BATCH[not gpu])
+    batch_tokens = settle("batch_tokens", fits, LARGEST_BATCH[not gpu])
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
 
