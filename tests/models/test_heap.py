@@ -39,12 +39,12 @@ with memory.claimed(cpu, 10**12):
     time.sleep(0.2)
     leave_holes(1)
     assert not falls_to(30, 0.2)
-    leave_holes(10)
-    assert falls_to(450)
-with memory.claimed(cpu, start + 50 * MB):
+    leave_holes(15)
+    assert falls_to(700)
+with memory.claimed(cpu, start + 150 * MB):
     assert falls_to(30)
-    leave_holes(1)
-    assert falls_to(30)
+    leave_holes(4)  # each of which fits
+    assert falls_to(150)
 """
 
 
