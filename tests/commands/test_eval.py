@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import tomllib
+from functools import partial
 
 import pytest
 import tiny
@@ -180,6 +181,15 @@ def test_a_new_scorer_scores_the_stored_replies(settings, tmp_path):
     samples = [each for row in rows(tmp_path / "eval", "samples") for each in row["samples"]]
     assert [each["score"] for each in samples] == [-each["completion_tokens"] for each in samples]
     assert replies(tmp_path / "eval") == before
+
+
+def test_stored_scores_follow_a_scorer_whose_code_is_the_same(settings, tmp_path):
+    def constant(completions, value, **_):
+        return [value] * len(completions)
+
+    for value in (1.0, 2.0, None):
+        ponder.eval(**settings, samples=2, scorer=value and partial(constant, value=value))
+        assert {each["score"] for row in rows(tmp_path / "eval", "samples") for each in row["samples"]} == {value}
 
 
 @pytest.mark.parametrize(

@@ -141,17 +141,17 @@ def _scored(row: Row, problem: Problem, scorer: Rewards | None) -> Row:
     replies = [Reply(problem, each["response"], each["token_ids"], each["opened"]) for each in row["samples"]]
     scores = [each.reward for each in scorer.score(replies)] if scorer else [None] * len(replies)
     samples = [each | {"score": score} for each, score in zip(row["samples"], scores, strict=True)]
-    return row | {"scorer": scorer and scorer.fingerprint(), "samples": samples}
+    return row | {"samples": samples}
 
 
 @team.leading
 def rescore(folder: RunFolder, sets: Sets, scorer: Rewards | None) -> None:
-    """Bring stored replies up to date with a scorer that is new, or has been edited."""
+    """Stored scores are never trusted, since a scorer may depend on files and values that have changed."""
     problems = {(name, problem.id): problem for name, each in sets.items() for problem in each}
-    current = scorer and scorer.fingerprint()
 
     def is_stale(row: Row) -> bool:
-        return row["scorer"] != current and (row["set"], row["id"]) in problems
+        scored = scorer or any(each["score"] is not None for each in row["samples"])
+        return bool(scored) and (row["set"], row["id"]) in problems
 
     if any(map(is_stale, folder.read("samples"))):
         rows = folder.read("samples")
