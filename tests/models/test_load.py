@@ -71,6 +71,18 @@ def test_no_kernel_is_fetched_from_the_hub(named, tmp_path, fetched):
     assert not fetched
 
 
+def test_nor_by_a_layer_that_asks_for_one_itself(tmp_path, fetched, monkeypatch):
+    for name in ("is_kernels_available", "is_ninja_available", "is_torch_cuda_available"):
+        monkeypatch.setattr(f"transformers.models.rwkv.modeling_rwkv.{name}", lambda: True)
+    config = transformers.RwkvConfig(vocab_size=len(tiny.tokenizer()), hidden_size=16, num_hidden_layers=2)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert fetched
+    fetched.clear()
+    load_policy(str(tmp_path), CPU)
+    assert not fetched
+
+
 def as_fp8(name, weight):
     """What is stored, and the weight that it stands for."""
     stored = weight.to(torch.float8_e4m3fn)
@@ -124,20 +136,43 @@ def test_weights_are_not_quantised_twice(folder):
         load_policy(str(folder), CPU, lora=4, quantize=True)
 
 
-def test_a_reward_model_may_be_an_adapter(tmp_path):
-    pytest.importorskip("transformers", minversion="5.27", reason="5.17 does not load an adapter's head")
+def reward_adapter(folder, base, task="SEQ_CLS", labels=1, **saving):
+    """On a language model, or on a classifier with `base` outputs."""
     quantized.import_safely()
     import peft
 
-    classifier, messages = transformers.AutoModelForSequenceClassification, [{"role": "user", "content": "a"}]
-    classifier.from_config(tiny.model(num_labels=1).config).save_pretrained(tmp_path / "base")
-    lora = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
-    adapted = peft.get_peft_model(classifier.from_pretrained(tmp_path / "base", use_kernels=False), lora)
-    adapted.save_pretrained(tmp_path / "adapter")
-    (tokenizer := tiny.tokenizer()).save_pretrained(tmp_path / "adapter")
+    classifier = transformers.AutoModelForSequenceClassification
+    stored = classifier.from_config(tiny.model(num_labels=base).config) if base else tiny.model()
+    stored.save_pretrained(folder / "base")
+    model = classifier.from_pretrained(
+        folder / "base", num_labels=labels, ignore_mismatched_sizes=True, use_kernels=False
+    )
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type=task, r=2, init_lora_weights=False))
+    adapted.save_pretrained(folder / "adapter", **saving)
+    tiny.tokenizer().save_pretrained(folder / "adapter")
+    return adapted
+
+
+@pytest.mark.parametrize("base", [None, 1, 2])
+def test_a_reward_model_may_be_an_adapter(base, tmp_path):
+    adapted, messages = reward_adapter(tmp_path, base), [{"role": "user", "content": "a"}]
     with torch.no_grad():
-        want = adapted(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
+        want = adapted(**tiny.tokenizer().apply_chat_template(messages, return_tensors="pt")).logits.item()
     assert load_reward_model(str(tmp_path / "adapter"), CPU)(messages) == pytest.approx(want, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"task": None}, "no trained head"),
+        ({"labels": 2}, "cannot load"),
+        ({"safe_serialization": False}, "safetensors"),
+    ],
+)
+def test_an_adapter_that_is_no_reward_model_or_is_pickled_is_refused(options, message, tmp_path):
+    reward_adapter(tmp_path, None, **options)
+    with pytest.raises(PonderError, match=message):
+        load_reward_model(str(tmp_path / "adapter"), CPU)
 
 
 def test_missing_weights_are_not_made_up(folder):

@@ -1,8 +1,10 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -21,6 +23,12 @@ from ponder.models.policy import Policy
 # A model's own code is never run, nor a kernel from the Hub that its config names or that transformers would choose.
 BUILT_IN: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 SAFE: dict[str, Any] = {**BUILT_IN, "use_kernels": False, "use_safetensors": True}
+
+
+def without_hub_kernels() -> AbstractContextManager[object]:
+    """Some layers, such as RWKV's, fetch one as they are built, whatever the options. If none is found, they go on."""
+    refusal = FileNotFoundError("ponder runs no kernel from the Hub")
+    return mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal)
 
 
 def load_policy(
@@ -46,7 +54,8 @@ def load_policy(
     precision = getattr(torch, dtype)
     options = {"dtype": precision, **(quantized.loading_options(device, precision) if quantize else {})}
     try:
-        model, tokenizer = _read(source, options, admit)
+        with without_hub_kernels():
+            model, tokenizer = _read(source, options, admit)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PonderError(

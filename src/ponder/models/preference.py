@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from ponder.core.errors import PonderError
 from ponder.core.records import Message
 from ponder.models import adapters, quantized
-from ponder.models.load import SAFE
+from ponder.models.load import SAFE, without_hub_kernels
 from ponder.models.locate import load_tokenizer
 
 
@@ -19,16 +20,11 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     """A function from a conversation to its score."""
     tokenizer = load_tokenizer(name)
     try:
-        base = name
-        if adapter := find_adapter_config_file(name):
-            quantized.import_safely()  # before peft does
-            base = adapters.base_name(adapter)
-        options = quantized.stored_options(AutoConfig.from_pretrained(base, trust_remote_code=False)) | SAFE
-        loaded: Any = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
+        with without_hub_kernels():
+            model, untrained = _read(name)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise PonderError(f"cannot load the reward model {name}: {str(error).splitlines()[0]}") from error
-    model, report = loaded
-    if report["missing_keys"] or model.config.num_labels != 1:
+    if untrained or model.config.num_labels != 1:
         raise PonderError(f"{name} is not a reward model: it has no trained head with one output")
     model.to(device).eval()
     most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
@@ -44,3 +40,25 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
         return float(model(**inputs.to(device)).logits[0, 0])
 
     return score
+
+
+def _read(name: str) -> tuple[Any, list[str]]:
+    """The model, and the weights that no file gave it."""
+    adapter = find_adapter_config_file(name)
+    base = adapters.base_name(adapter) if adapter else name
+    options = quantized.stored_options(AutoConfig.from_pretrained(base, trust_remote_code=False)) | SAFE
+    if adapter:  # its base may be a language model, or have another head
+        options |= {"num_labels": 1, "ignore_mismatched_sizes": True}
+    loaded: Any = AutoModelForSequenceClassification.from_pretrained(base, output_loading_info=True, **options)
+    model, report = loaded
+    untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if not adapter:
+        return model, untrained
+
+    # By peft, since transformers 5.17 leaves out an adapter's head.
+    quantized.import_safely()  # before peft does
+    from peft import PeftModel
+
+    with safe_open(cached_file(name, "adapter_model.safetensors"), "pt") as file:
+        given = {key.removeprefix("base_model.model.") for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    return PeftModel.from_pretrained(model, name), [key for key in untrained if key not in given]
