@@ -1,5 +1,6 @@
 import json
 import tomllib
+from importlib.metadata import version
 
 import pytest
 import tiny
@@ -41,7 +42,7 @@ def test_the_run_folder_holds_the_whole_run(grpo, tmp_path):
     assert [result["step"] for result in summary["evaluations"]] == [0, 3, 4]
     config = tomllib.loads((out / "config.toml").read_text())
     assert (config["dtype"], config["group_size"], config["run"]["format"]) == ("float32", 4, 2)
-    assert config["run"]["versions"]["torch"] == torch.__version__
+    assert config["run"]["versions"]["torch"] == version("torch")
 
     samples = rows(out, "samples")
     for row in rows(out, "metrics"):
