@@ -89,6 +89,17 @@ def test_an_edited_input_is_noticed_and_more_steps_extend(recipe, calls, sums, t
     assert calls == ["kept", "student", "student", "kept", "student"]
 
 
+def test_so_is_an_edit_to_a_file_that_a_scorer_imports(recipe, tmp_path):
+    (tmp_path / "marks.py").write_text(
+        "from scale import TOP\ndef f(completions, **_): return [TOP] * len(completions)"
+    )
+    scored = recipe('run = "eval"', 'run = "eval"\nscorer = "marks.py:f"', "vary.steps = [1, 60]", "steps = 1")
+    (tmp_path / "scale.py").write_text("TOP = 1")
+    ponder.run(**scored)
+    (tmp_path / "scale.py").write_text("TOP = 10")
+    assert [step["state"] for step in ponder.run(**scored, dry_run=True)["plan"]] == ["to update"] + ["kept"] * 3
+
+
 def test_a_folder_can_move_and_a_stage_can_lose_its_arms(recipe, tmp_path):
     ponder.run(**recipe("[1, 60]", "[1]"))
     moved = {"out": (tmp_path / "out").rename(tmp_path / "moved")}

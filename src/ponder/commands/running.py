@@ -159,6 +159,9 @@ def _stamp(step: Step) -> str:
                 digest.update(hashlib.file_digest(file, "blake2b").digest())
         for each in sorted((path / "model" if (path / "model").is_dir() else path).rglob("*")):
             digest.update(f"{each.name} {each.stat().st_size} {each.stat().st_mtime_ns}".encode())
+    for spec in named_in({key: step.values.get(key) for key in REWARDS}):
+        if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", spec):  # its code may be in other files too
+            digest.update(Rewards([spec]).fingerprint().encode())
     return digest.hexdigest()[:32]
 
 

@@ -33,13 +33,7 @@ class TrainerState:
 def load(spec: str) -> RewardFunction:
     """The function that `path/my.py:fn` or `package.module:fn` names."""
     source, _, name = spec.rpartition(":")
-    try:
-        module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else None
-        module = module or importlib.import_module(source)
-    except PonderError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise PonderError(f"Reward {spec!r} could not be imported: {_describe(error)}") from error
+    module = module_of(spec)
     try:
         function: object = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -47,6 +41,18 @@ def load(spec: str) -> RewardFunction:
     if not callable(function) or inspect.isclass(function):
         raise PonderError(f"Reward {spec!r} is a {type(function).__name__}: name a function or an instance.")
     return function
+
+
+def module_of(spec: str) -> ModuleType:
+    source = spec.rpartition(":")[0]
+    try:
+        if source.endswith(".py"):
+            return _import_file(Path(source).expanduser().resolve())
+        return importlib.import_module(source)
+    except PonderError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise PonderError(f"Reward {spec!r} could not be imported: {_describe(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -70,15 +76,6 @@ def name_of(function: RewardFunction) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def code_of(function: RewardFunction) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    try:
-        return inspect.getsource(function if inspect.isroutine(function) else type(function))
-    except (OSError, TypeError):  # typed at a prompt, or compiled
-        return name_of(function)
 
 
 def arguments(replies: Sequence[Reply], tokenizer: Any, chat: bool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from ponder.core.errors import PonderError, suggest
 from ponder.core.records import Reply, Score
 from ponder.core.seeds import derive_seed
-from ponder.verify import custom
+from ponder.verify import custom, reach
 from ponder.verify.checker import Verdict, judge_all
 from ponder.verify.custom import RewardFunction
 from ponder.verify.extract import thinks_first
@@ -24,6 +24,7 @@ class Rewards:
     def __init__(self, specs: Sequence[str | RewardFunction] = (), weights: Sequence[float] = ()) -> None:
         self.names: list[str] = []
         self._functions: dict[str, RewardFunction] = {}
+        self._code: list[str] = []  # read as they load, since the files may be edited later
         for spec in specs or DEFAULT:
             self._add(spec)
         if weights and len(weights) != len(self.names):
@@ -55,10 +56,11 @@ class Rewards:
             name = f"{stem}_{copies}"
         self.names.append(name)
         self._functions[name] = function
+        self._code += reach.code_of(spec)
 
     def fingerprint(self) -> str:
-        """A hash of the user's functions' own code, to tell them from edited ones."""
-        return f"{derive_seed(*map(custom.code_of, self._functions.values())):x}"
+        """A hash of the user's code, to tell them from edited ones."""
+        return f"{derive_seed(*self._code):x}"
 
     def score(
         self,
