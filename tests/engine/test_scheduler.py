@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ponder import PonderError
 from ponder.core.records import Problem, Sampling
 from ponder.engine import Engine, Request
-from ponder.engine.sampler import draw
+from ponder.engine.sampler import draw, key
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
 from ponder.thinking.prompts import prompt_all
@@ -118,7 +118,7 @@ def test_the_sampler_draws_from_the_distribution(vary):
     count, chances = 40_000, torch.tensor([0.3, 0.0, 0.001, 0.2, 0.049, 0.1, 0.05, 0.25, 0.0, 0.03, 0.02])
     same, each = torch.zeros(count, dtype=torch.long), torch.arange(count)
     seeds, places = {"seeds": (each, same), "high bits": (each << 32, same), "places": (same, each)}[vary]
-    drawn = draw(chances.log()[None], same, seeds, places)
+    drawn = draw(chances.log()[None], same, torch.tensor(list(map(key, seeds.tolist(), places.tolist()))))
     # Neighbours are independent, too: pairs follow the product of the chances.
     seen = torch.bincount(drawn[::2] * 11 + drawn[1::2], minlength=121)
     expected = torch.outer(chances, chances).flatten() * count / 2

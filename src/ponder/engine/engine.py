@@ -16,7 +16,7 @@ from ponder.core.records import Sampling, Trace
 from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
-from ponder.engine.sampler import confidence, draw
+from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
 from ponder.models import linear, memory, sizes
 from ponder.models.attention import working_dtype
@@ -136,9 +136,10 @@ class Engine:
     ) -> None:
         """Give each of these sweeps its next token."""
         running = [(index, sweep) for index, row in enumerate(rows) for sweep in row]
-        owners, seeds, places = self.policy.tensor([(i, each.seed, each.draft.known) for i, each in running]).T
+        table = self.policy.tensor([(index, *key(each.seed, each.draft.known)) for index, each in running])
+        owners, keys = table[:, 0], table[:, 1:]
         distribution = log_probs(logits, sampling)
-        drawn = draw(distribution, owners, seeds, places) if sampling.temperature else distribution.argmax(-1)[owners]
+        drawn = draw(distribution, owners, keys) if sampling.temperature else distribution.argmax(-1)[owners]
         drawn = drawn.clamp(max=distribution.shape[-1] - 1)  # NaN can point at the padding
         sure_of = fetch(confidence(logits)[owners]) if sampling.confidence else lambda: [None] * len(running)
         tokens_of, chances_of = fetch(drawn), fetch(distribution[owners, drawn])
