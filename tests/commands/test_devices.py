@@ -1,0 +1,58 @@
+"""Whole commands on a GPU. Without one they run on the CPU, which keeps these tests themselves in order."""
+
+from statistics import fmean
+
+import pytest
+import tiny
+import torch
+from runs import REWARDS, SMALL, rows
+
+import ponder
+from ponder.models import quantized
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Wide enough for every kernel."""
+    shape = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "initializer_range": 0.1}
+    return tiny.save(tmp_path_factory.mktemp("wide"), "qwen2", **shape)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"lora": 8}, {"lora": 8, "recompute": "layers"}, {"lora": 8, "quantize": True}],
+    ids=str,
+)
+def test_grpo_learns_in_bfloat16_on_the_fast_paths(changes, model, sums, tmp_path, caplog):
+    if "quantize" in changes:
+        quantized.import_safely()
+        pytest.importorskip("bitsandbytes")
+    settings = {"reward": f"{REWARDS}:low_tokens", "steps": 30, "group_size": 32, "lr": 1e-2, "dtype": "bfloat16"}
+    ponder.grpo(model=model, data=sums, out=tmp_path / "run", **(SMALL | settings | changes | {"device": DEVICE}))
+    metrics = rows(tmp_path / "run", "metrics")
+    assert metrics[0]["reward"] < 0.6 < 0.75 < fmean(row["reward"] for row in metrics[-3:])
+    assert max(row["sampler_gap"] or 0 for row in metrics) < 0.03
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora": 4}], ids=str)
+def test_a_run_that_moves_between_devices_has_the_losses_of_one_that_stays(changes, model, sums, tmp_path):
+    settings = {"model": model, "data": sums, "lr": 1e-3, "schedule": "constant", "dtype": "float32", **changes}
+    ponder.sft(**settings, out=tmp_path / "stays", steps=6, device="cpu")
+    for steps, device in (2, DEVICE), (4, "cpu"), (6, DEVICE):
+        ponder.sft(**settings, out=tmp_path / "moves", steps=steps, device=device)
+    got, want = ([row["loss"] for row in rows(tmp_path / name, "metrics")] for name in ("moves", "stays"))
+    assert got == pytest.approx(want, rel=1e-3)
+
+
+def test_a_sweep_of_budgets_has_the_replies_of_separate_runs_on_the_cpu(reasoner, tmp_path):
+    def replies(name, **settings):
+        ponder.eval(model=reasoner[0], data=reasoner[1], out=tmp_path / name, samples=3, dtype="float32", **settings)
+        stored = rows(tmp_path / name, "samples")
+        return {(row["id"], row["budget"], s["sample"]): s["response"] for row in stored for s in row["samples"]}
+
+    apart = replies("short", budget=3, device="cpu") | replies("long", budget=20, device="cpu")
+    assert len(apart) == 60
+    assert replies("sweep", budgets="3,20", device=DEVICE) == apart
