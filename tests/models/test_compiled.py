@@ -2,7 +2,6 @@
 
 import copy
 import os
-import platform
 import random
 from functools import cache, partial
 
@@ -11,6 +10,17 @@ import tiny
 import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock, needs_compiler
 from torch import nn
+from widths import (
+    HAS_BFLOAT16,
+    HAS_PRODUCTS,
+    NARROWER,
+    WIDE,
+    assert_rounded,
+    needs_avx2,
+    needs_bfloat16,
+    needs_products,
+)
+from widths import each_width as each_width
 
 from ponder.core.records import Sampling
 from ponder.engine import Engine
@@ -28,32 +38,6 @@ from ponder.train.optimiser import Optimiser
 from ponder.train.passes import Passes
 
 pytestmark = needs_compiler
-HAS_PRODUCTS = torch.cpu._is_avx2_supported() and not torch.cpu._is_amx_tile_supported()
-HAS_BFLOAT16 = HAS_PRODUCTS and torch.cpu._is_avx512_bf16_supported()
-needs_products = pytest.mark.skipif(not HAS_PRODUCTS, reason="needs a CPU with AVX2 and no AMX")
-needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a CPU with AVX-512 bfloat16 and no AMX")
-needs_avx2 = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")
-NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
-WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 320, "initializer_range": 0.1}
-LIBRARIES = {}
-
-
-@pytest.fixture(params=[(t, d) for t in ["", *NARROWER] for d in library.DTYPES], ids=lambda p: f"{p[0]} {p[1]}")
-def dtype(request, monkeypatch):
-    target, dtype = request.param
-    if "avx2" in target and not torch.cpu._is_avx2_supported():
-        pytest.skip("needs AVX2")
-    if target:
-        monkeypatch.setattr(library, "TARGET", target.split())
-        monkeypatch.setattr(library, "_library", LIBRARIES.setdefault(target, cache(library._library.__wrapped__)))
-    assert library.suits(torch.empty(0, dtype=dtype))
-    torch.manual_seed(0)
-    return dtype
-
-
-def assert_rounded(got, want, roundings=1):
-    """bfloat16 allows its rounding of the result and no more."""
-    assert (got - want).norm() <= (roundings * 2.2e-3 if got.dtype == torch.bfloat16 else 2e-6) * want.norm()
 
 
 def assert_as_formula(kernel, formula, *inputs, roundings=1):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,17 @@ def test_other_such_formats_are_refused(load, folder):
     configure(folder, quantization_config={"quant_method": "eetq"})
     with pytest.raises(PonderError, match="quantised as eetq"):
         load(str(folder), CPU)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+@pytest.mark.parametrize(("family", "quantize"), [("llama", False), ("llama", True), ("experts", False)])
+def test_a_file_stays_mapped_only_if_its_weights_are_used_in_place(family, quantize, tmp_path):
+    if quantize:
+        quantized.import_safely()
+        pytest.importorskip("bitsandbytes")
+    _policy = load_policy(tiny.save(tmp_path, family), CPU, quantize=quantize)
+    mapped = str(tmp_path / "model.safetensors") in Path("/proc/self/maps").read_text()
+    assert mapped == (family == "llama" and not quantize)
 
 
 def test_weights_are_not_quantised_twice(folder):

@@ -1,14 +1,14 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
@@ -17,6 +17,7 @@ from ponder.core.events import log
 from ponder.core.records import DELIMITERS
 from ponder.models import adapters, linear, memory, quantized, shortcuts, stacks
 from ponder.models.chat import ChatFormat
+from ponder.models.compiled import nibbles
 from ponder.models.locate import locate
 from ponder.models.policy import Policy
 
@@ -53,9 +54,10 @@ def load_policy(
     source = locate(name)
     precision = getattr(torch, dtype)
     options = {"dtype": precision, **(quantized.loading_options(device, precision) if quantize else {})}
+    memory.tune_allocator(device)
     try:
-        with without_hub_kernels():
-            model, tokenizer = _read(source, options, admit)
+        with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
+            model, tokenizer = _read(source, device, options, admit)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PonderError(
@@ -80,7 +82,6 @@ def load_policy(
     if device.type == "cuda" and adapters.is_adapted(model):
         stacks.lay_out(model.get_base_model(), device)
     model.to(device)
-    memory.tune_allocator(device)
     if device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours hardly ever repeat
     shortcuts.replace(linear.tuned(model))
@@ -90,7 +91,12 @@ def load_policy(
     return Policy(model, ChatFormat(tokenizer, template, system, eos, delimiters))
 
 
-def _read(source: str, options: dict[str, Any], admit: Callable[[Any], None]) -> tuple[Any, Any]:
+def _unmapped() -> AbstractContextManager[object]:
+    """One weight that is used in place would keep a whole mapped file in memory, beside the copies of the others."""
+    return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
+
+
+def _read(source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None]) -> tuple[Any, Any]:
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
@@ -100,7 +106,10 @@ def _read(source: str, options: dict[str, Any], admit: Callable[[Any], None]) ->
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
         admit(skeleton)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
+        # Experts are stored apart, and stacked as they load.
+        converted = "quantization_config" in options or any(weight.ndim > 2 for weight in skeleton.parameters())
+        with _unmapped() if converted and device.type == "cpu" else nullcontext():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
@@ -116,7 +125,7 @@ def _read(source: str, options: dict[str, Any], admit: Callable[[Any], None]) ->
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, options, admit)
+    base, tokenizer = _read(base_name, device, options, admit)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):

@@ -14,7 +14,7 @@ from ponder.core.events import log
 from ponder.core.seeds import derive_seed
 from ponder.models import adapters, attention, fused, linear, probe, shortcuts, stacks
 from ponder.models.chat import ChatFormat
-from ponder.models.compiled import chain
+from ponder.models.compiled import chain, nibbles
 from ponder.models.device import emulates
 from ponder.models.head import Head, candidate_heads
 from ponder.models.tree import Tree, merge
@@ -50,10 +50,10 @@ class Policy:
             self.core.set_attn_implementation(attention.NAME)
             if reason := self.sample.fault("packed", self._packed_logits):
                 self.fall_back(reason)
+        self.speed_up("products", {**linear.compiled(self.core), **nibbles.forwards(self.core)})
         if not self.fallback:
             self._unfused = self.speed_up("layers", fused.layers(self.core))
         self.speed_up("norms", shortcuts.fused_norms(self.core))
-        self.speed_up("products", linear.compiled(self.core))
         if not emulates(self.core.get_input_embeddings().weight):
             self.speed_up("adapters", shortcuts.fused_adapters(self.core))
 

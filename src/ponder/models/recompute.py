@@ -10,12 +10,13 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ponder.core.fields import Recompute
-from ponder.models.compiled.products import OPERATOR
+from ponder.models.compiled import nibbles, products
 from ponder.models.shortcuts import replaced
 
 _aten = torch.ops.aten
 COSTLY = [
-    OPERATOR,
+    products.OPERATOR,
+    nibbles.OPERATOR,
     _aten.mm.default,
     _aten.addmm.default,
     _aten._scaled_dot_product_flash_attention_for_cpu.default,

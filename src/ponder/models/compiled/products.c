@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #include "vectors.h"
+#include "nibbles.h"
 
 // ROWS by PANEL is the part of a product that stays in registers.
 enum { ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, PANEL = VECTORS * LANES };
@@ -15,7 +16,7 @@ enum { PACKED, DEPTH_LAST, DEPTH_FIRST };  // layouts: panels, [side, depth] or 
 
 typedef float cell __attribute__((may_alias));  // only ever moved
 typedef float held __attribute__((vector_size(LANES * 4)));  // gcc would copy a `vector` from register to register
-typedef struct { const void *numbers; i64 layout, side, depth, halved; } Matrix;
+typedef struct { const void *numbers; i64 layout, side, depth, halved; const Nibbles *nibbles; } Matrix;
 
 static _Thread_local struct { _Alignas(64) cell panel[DEPTH][PANEL]; float sums[CHUNK][PANEL]; } own;
 
@@ -71,6 +72,22 @@ static void pack_part(cell *to, Matrix m, i64 column, i64 start, i64 count) {
     }
 }
 
+// The same from 4 bits, by way of a square of blocks.
+static void unpack_part(cell *to, Matrix m, i64 column, i64 start, i64 count) {
+    _Alignas(64) number square[BLOCK][BLOCK];
+    Matrix wide = {square, m.layout, BLOCK, BLOCK};
+    int last = m.layout == DEPTH_LAST;
+    i64 stride = (last ? m.depth : m.side) / BLOCK;
+    for (i64 k = 0; k < count; k += BLOCK / SHARE) {
+        i64 deep = (start + k) * SHARE, first = last ? column * stride + deep / BLOCK : deep * stride + column / BLOCK;
+        EACH(row, last ? PANEL : BLOCK) {
+            __builtin_prefetch(m.nibbles->codes + (first + (row + BLOCK) * stride) * BLOCK / 2, 0, 2);
+            unpack(square[row], m.nibbles, first + row * stride);
+        }
+        pack_part(to + k * PANEL, wide, last ? 0 : column % BLOCK, 0, BLOCK / SHARE);
+    }
+}
+
 void pack(cell *to, const number *from, i64 layout, i64 side, i64 depth, i64 halved) {
     i64 deep = ROUND_UP(depth, SHARE) / SHARE;
     Matrix m = {from, layout, side, depth, halved};
@@ -119,6 +136,7 @@ static void task(float *c, i64 stride, int add, Matrix a, i64 first, i64 rows, M
         i64 count = MIN(DEPTH, deep - start), stored = count >> halved;
         const cell *left = (const cell *)a.numbers + first * deep + start * across, *right = *own.panel;
         if (b.layout == PACKED) right = (const cell *)b.numbers + place(b, column, start);
+        else if (b.nibbles) unpack_part(*own.panel, b, column, start, count);
         else pack_part(*own.panel, in_cells, column, start >> halved, stored);
         for (i64 row = 0, pass = 0, some; row < rows; row += some, pass++) {
             // While the first rows work through this part of `b`, the next is on its way from memory.
@@ -129,11 +147,10 @@ static void task(float *c, i64 stride, int add, Matrix a, i64 first, i64 rows, M
     }
 }
 
-// out[rows, columns] = x[rows, depth] weight + bias
-void product(number *out, const number *x, const number *bias, i64 rows, const number *weight, i64 layout, i64 columns,
-             i64 depth, i64 halved) {
-    i64 chunks = rows / CHUNK + 1, chunk = rows / chunks + 1;
-    Matrix a = {x, DEPTH_LAST, rows, depth}, b = {weight, layout, columns, depth, halved};
+// out[rows, columns] = x[rows, depth] b + bias
+static void all_tasks(number *out, const number *x, const number *bias, i64 rows, Matrix b) {
+    i64 chunks = rows / CHUNK + 1, chunk = rows / chunks + 1, columns = b.side;
+    Matrix a = {x, DEPTH_LAST, rows, b.depth};
 #pragma omp parallel for collapse(2) schedule(guided)
     for (i64 first = 0; first < rows; first += chunk) for (i64 column = 0; column < columns; column += PANEL) {
         float (*sums)[PANEL] = own.sums;
@@ -144,6 +161,18 @@ void product(number *out, const number *x, const number *bias, i64 rows, const n
             write(out + (first + row) * columns + column, (vector *)sums[row]);
         }
     }
+}
+
+void product(number *out, const number *x, const number *bias, i64 rows, const number *weight, i64 layout, i64 columns,
+             i64 depth, i64 halved) {
+    all_tasks(out, x, bias, rows, (Matrix){weight, layout, columns, depth, halved});
+}
+
+void nibble_product(number *out, const number *x, const number *bias, i64 rows, i64 layout, i64 columns, i64 depth,
+                    const uint8_t *codes, const uint8_t *scales, const float *levels, const float *scale_levels,
+                    const float *factors, const float *offset) {
+    Nibbles nibbles = {codes, scales, levels, scale_levels, factors, *offset};
+    all_tasks(out, x, bias, rows, (Matrix){NULL, layout, columns, depth, 0, &nibbles});
 }
 
 // total[rows, columns] += the product of two packed matrices, in float32
