@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    from ponder.models import quantized
+
+    quantized.import_safely()  # or a test that uses peft itself would have bitsandbytes fetch a kernel
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     import tiny

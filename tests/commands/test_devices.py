@@ -8,7 +8,6 @@ import torch
 from runs import REWARDS, SMALL, rows
 
 import ponder
-from ponder.models import quantized
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -27,7 +26,6 @@ def model(tmp_path_factory):
 )
 def test_grpo_learns_in_bfloat16_on_the_fast_paths(changes, model, sums, tmp_path, caplog):
     if "quantize" in changes:
-        quantized.import_safely()
         pytest.importorskip("bitsandbytes")
     settings = {"reward": f"{REWARDS}:low_tokens", "steps": 30, "group_size": 32, "lr": 1e-2, "dtype": "bfloat16"}
     ponder.grpo(model=model, data=sums, out=tmp_path / "run", **(SMALL | settings | changes | {"device": DEVICE}))

@@ -15,7 +15,6 @@ from transformers.integrations import hub_kernels
 from ponder import PonderError
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
-from ponder.models import quantized
 from ponder.models.device import choose_device
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
@@ -133,7 +132,6 @@ def test_other_such_formats_are_refused(load, folder):
 @pytest.mark.parametrize(("family", "quantize"), [("llama", False), ("llama", True), ("experts", False)])
 def test_a_file_stays_mapped_only_if_its_weights_are_used_in_place(family, quantize, tmp_path):
     if quantize:
-        quantized.import_safely()
         pytest.importorskip("bitsandbytes")
     _policy = load_policy(tiny.save(tmp_path, family), CPU, quantize=quantize)
     mapped = str(tmp_path / "model.safetensors") in Path("/proc/self/maps").read_text()
@@ -141,7 +139,6 @@ def test_a_file_stays_mapped_only_if_its_weights_are_used_in_place(family, quant
 
 
 def test_weights_are_not_quantised_twice(folder):
-    quantized.import_safely()
     pytest.importorskip("bitsandbytes")
     configure(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(PonderError, match="Leave --quantize out"):
@@ -150,7 +147,6 @@ def test_weights_are_not_quantised_twice(folder):
 
 def reward_adapter(folder, base, task="SEQ_CLS", labels=1, **saving):
     """On a language model, or on a classifier with `base` outputs."""
-    quantized.import_safely()
     import peft
 
     classifier = transformers.AutoModelForSequenceClassification

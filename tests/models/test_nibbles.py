@@ -17,7 +17,6 @@ from ponder.models.compiled import nibbles
 from ponder.models.load import load_policy
 from ponder.models.recompute import recomputing
 
-quantized.import_safely()
 bnb = pytest.importorskip("bitsandbytes")
 pytestmark = [needs_compiler, needs_avx2]
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ponder.engine import Engine
-from ponder.models import adapters, device, fused, linear, memory, quantized, shortcuts
+from ponder.models import adapters, device, fused, linear, memory, shortcuts
 from ponder.models.chat import ChatFormat
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
@@ -108,7 +108,6 @@ def test_cheap_recomputing_keeps_one_whole_product_of_an_adapted_layer():
 
 
 def test_cheap_recomputing_makes_no_4_bit_product_twice(tiny_model):
-    quantized.import_safely()
     pytest.importorskip("bitsandbytes", minversion="0.51")
     policy, gradients = load_policy(tiny_model, torch.device("cpu"), lora=4, quantize=True), []
     for level, products in [("none", 14), ("cheap", 14), ("layers", 28)]:
