@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ponder.engine.pooled import PooledDecoder
 from ponder.models.attention import Layer
-from ponder.models.compiled.library import NO_WINDOW, call
+from ponder.models.compiled.library import NO_WINDOW, Call, bind
 from ponder.models.policy import Policy
 
 
@@ -19,6 +19,7 @@ class CompiledDecoder(PooledDecoder):
         super().__init__(policy, slots, length)
         self.origins: list[tuple[int, int]] = []  # for each row, which prompt it came from and how much of that it has
         self.seated = count()
+        self._plan: _Step | None = None
 
     def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
         self.origins = [self.origins[parent] for parent in parents]
@@ -41,7 +42,10 @@ class CompiledDecoder(PooledDecoder):
         # The kernel can read any slot, so each token of a run goes in as a row of its own.
         spans = list(map(range, positions, self.lengths))
         rows = self.policy.tensor([(row, place, *loans[row]) for row, span in enumerate(spans) for place in span])
-        states = self._forward(tokens, rows[:, 1], _Step(self.pool, rows))
+        if self._plan is None or len(self._plan.rows) != len(rows):
+            self._plan = _Step(self.pool, rows)
+        self._plan.rows.copy_(rows)  # in place, so that calls which are bound to it hold
+        states = self._forward(tokens, rows[:, 1], self._plan)
         return states if len(tokens) == len(spans) else states[[end - 1 for end in accumulate(map(len, spans))]]
 
 
@@ -52,12 +56,16 @@ class _Step:
         self.pool, self.rows = pool, rows
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        inputs = [each.to(self.pool.dtype).contiguous() for each in (query, key, value)]
+        self.bind(layer, out := torch.empty_like(inputs[0]), *inputs)()
+        return out.to(query.dtype)
+
+    def bind(self, layer: Layer, out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Call:
         count, (heads, length, width) = len(self.rows), self.pool.shape[3:]
         group = query.shape[1] // heads
         assert query.shape == (count, heads * group, 1, width) and key.shape == value.shape == (count, heads, 1, width)
-        inputs = [each.to(self.pool.dtype).contiguous() for each in (query, key, value)]
-        out, tables = torch.empty_like(inputs[0]), self.pool[layer.index].unbind()
+        tensors = out, query, key, value, *self.pool[layer.index]
+        assert out.shape == query.shape and all(x.dtype == self.pool.dtype and x.is_contiguous() for x in tensors)
         sizes = count, heads, length, min(layer.window or NO_WINDOW, NO_WINDOW)
         scales = layer.scale, float(layer.softcap or 0)
-        call("step.step", out.dtype, out, *inputs, *tables, self.rows, *sizes, *scales, width=width, group=group)
-        return out.to(query.dtype)
+        return bind("step.step", out.dtype, *tensors, self.rows, *sizes, *scales, width=width, group=group)

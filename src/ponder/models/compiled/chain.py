@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ponder.models.attention import Plan, describe
+from ponder.models.attention import Layer, Plan, describe
 from ponder.models.compiled.library import Call, bind
 from ponder.models.compiled.products import Packed
 from ponder.models.fused import Join, siblings
@@ -60,17 +60,20 @@ class _Chain:
             )
             for layer, own in zip(backbone.layers, products, strict=True)
         ]
+        self.plan: Plan | None = None
+        self.calls: list[Call] = []  # all of them, for that plan
 
     def run(self, x: Tensor, cos: Tensor, sin: Tensor, plan: Plan) -> Tensor:
         for fixed, given in (self.x, x), (self.cos, cos), (self.sin, sin):
             fixed.copy_(given)
-        attended, *inputs = (each.transpose(1, 2) for each in (self.attended, self.query, self.key, self.value))
-        for before, layer, after in self.layers:
-            for call in before:
-                call()
-            attended.copy_(plan.attend(layer, *inputs))
-            for call in after:
-                call()
+        if plan is not self.plan:
+            self.plan, self.calls = plan, []
+            tensors = [each.transpose(1, 2) for each in (self.attended, self.query, self.key, self.value)]
+            attention = getattr(plan, "bind", partial(_unbound, plan))
+            for before, layer, after in self.layers:
+                self.calls += [*before, attention(layer, *tensors), *after]
+        for call in self.calls:
+            call()
         return self.x
 
     def _before(self, layer: Any, project: Compiled) -> Iterator[Call]:
@@ -103,6 +106,10 @@ class _Chain:
         both = self.room(product.first.columns)
         second = partial(torch.addmm, *product.parts(both), product.second.T, out=out.view(self.count, -1))
         return [product.first.bind(both, x), second]
+
+
+def _unbound(plan: Plan, layer: Layer, out: Tensor, *inputs: Tensor) -> Call:
+    return lambda: out.copy_(plan.attend(layer, *inputs))
 
 
 def _norm(out: Tensor, x: Tensor, norm: Any) -> Call:
