@@ -1,4 +1,5 @@
 import importlib
+import linecache
 import sys
 from functools import partial
 from textwrap import dedent
@@ -21,19 +22,32 @@ FILES = {
             pass
         TABLE = {}
         TABLE["a"] = "entry"
+        TABLE.update(b="update")
+        DEFAULT = "default"
+        FIELD = "field"
         STARTED, calls = time.time(), []
         result = "shadowed"
 
         def logged(function):
+            @functools.wraps(function)
             def wrapper(*args, **kwargs):
                 return "decorator" and function(*args, **kwargs)
             return wrapper
 
-        @functools.cache
-        def helper(depth):
+        class Kept:
+            def __init__(self, function):
+                self.function = function
+
+            def __call__(self, depth):
+                return self.function(depth)
+
+        @Kept
+        def helper(depth, *, usual=DEFAULT):
             return "helper" if depth else helper(1)
 
         class Base:
+            field = FIELD
+
             @staticmethod
             def still():
                 return deep()
@@ -61,6 +75,7 @@ FILES = {
     "shelf/tools.py": 'def tool():\n    return "tool"\n\ndef idle():\n    return "idle"',
 }
 USED = ["scale", "weight", "entry", "decorator", "helper", "method", "deep", "argument", "imported", "star", "tool"]
+USED += ["update", "default", "field"]
 UNUSED = ["shadowed", "unused", "other", "idle"]
 
 
@@ -95,7 +110,7 @@ def test_an_edit_is_noticed_if_the_reward_depends_on_it(word, spec, start, tmp_p
     assert (Rewards([spec.format(tmp_path)]).fingerprint() != before) == (word in USED)
 
 
-@pytest.mark.parametrize("word", ["helper", "weight", "deep", "unused"])
+@pytest.mark.parametrize("word", ["helper", "decorator", "weight", "deep", "unused"])
 def test_also_in_a_function_that_is_passed_itself(word, start):
     def fingerprint():
         return Rewards([partial(importlib.import_module("mine").plain)]).fingerprint()
@@ -112,3 +127,41 @@ def test_what_a_reward_remembers_is_no_edit(start):
     before = Rewards([reward]).fingerprint()
     reward(["a"])
     assert Rewards([reward]).fingerprint() == before
+
+
+def test_files_of_one_name_are_kept_apart(tmp_path):
+    def fingerprint(first):
+        for folder, value in ("a", first), ("b", 0):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            (tmp_path / folder / "same.py").write_text(f"X = {value}\nclass R:\n  __call__ = lambda _: X\nreward = R()")
+        return Rewards([f"{tmp_path}/{folder}/same.py:reward" for folder in "ab"]).fingerprint()
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(22)
+
+
+ODD = {
+    "proxy": "class P:\n  __call__ = id\n  def __getattribute__(*_): raise SystemExit\nX = P()",
+    "lazy module": "import types\nclass M(types.ModuleType):\n  def __getattr__(*_): raise SystemExit\nX = M('m')",
+    "metaclass": "class M(type):\n  def __getattr__(*_): raise SystemExit\nclass X(metaclass=M): pass",
+    "long sum": "X = " + "+".join(["'a'"] * 400),
+    "long chain": "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(2000)) + "X = f0",
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_code_is_read_without_being_run(name, tmp_path):
+    def fingerprint(value):
+        (tmp_path / "odd.py").write_text(f"{ODD[name]}\nY = {value}\ndef reward(**_): return X, Y")
+        return Rewards([f"{tmp_path}/odd.py:reward"]).fingerprint()
+
+    assert fingerprint(1) != fingerprint(22)
+
+
+def test_a_notebooks_helpers_count(monkeypatch):
+    def fingerprint(value):
+        cell, name = f"def helper():\n  return {value}\ndef reward(**_):\n  return helper()\n", f"<cell {value}>"
+        monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name))
+        exec(compile(cell, name, "exec"), space := {"__name__": "__main__"})
+        return Rewards([space["reward"]]).fingerprint()
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)

@@ -18,6 +18,7 @@ from typing import Any
 
 from ponder.core.errors import PonderError, suggest
 from ponder.core.records import THINK_OPEN, Reply
+from ponder.core.seeds import derive_seed
 
 RewardFunction = Callable[..., Any]
 
@@ -63,7 +64,7 @@ def _import_file(path: Path) -> ModuleType:
 
 @functools.cache  # two functions from one file share its globals, and its set-up runs once until it is edited
 def _run_file(path: Path, code: bytes) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"ponder_reward_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(f"ponder_reward_{path.stem}_{derive_seed(str(path)):x}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
