@@ -183,6 +183,30 @@ def test_an_adapter_that_is_no_reward_model_or_is_pickled_is_refused(options, me
         load_reward_model(str(tmp_path / "adapter"), CPU)
 
 
+def test_so_is_a_policys_adapter(tiny_model, tmp_path):
+    load_policy(tiny_model, CPU, lora=2).save(tmp_path)
+    with pytest.raises(PonderError, match="no trained head"):
+        load_reward_model(str(tmp_path), CPU)
+
+
+@pytest.mark.parametrize("base", [None, 1])
+@pytest.mark.parametrize("lost", ["score", "layers.1"])
+def test_so_is_an_adapter_that_lacks_weights(lost, base, tmp_path):
+    reward_adapter(tmp_path, base)
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(file).items() if lost not in name}, file)
+    with pytest.raises(PonderError, match="reward model"):
+        load_reward_model(str(tmp_path / "adapter"), CPU)
+
+
+def test_an_adapter_whose_weights_fit_no_layer_is_not_taken_for_its_base(tiny_model, tmp_path):
+    load_policy(tiny_model, CPU, lora=2).save(tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file({name.replace("layers", "blocks"): each.clone() for name, each in load_file(file).items()}, file)
+    with pytest.raises(PonderError, match="lacks weights"):
+        load_policy(str(tmp_path), CPU)
+
+
 def test_missing_weights_are_not_made_up(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["lm_head.weight"]

@@ -67,6 +67,15 @@ def test_other_formats_are_left_to_bitsandbytes(outputs, format_):
     assert not nibbles.forwards(layer_of(outputs, 128, torch.float32, **format_))
 
 
+@pytest.mark.parametrize("table", range(5))
+def test_so_is_a_table_that_is_too_short(table):
+    layer = layer_of(256, 128, torch.float32)
+    assert nibbles.forwards(layer)
+    short = layer.weight if table == 0 else nibbles._tables(layer)[table]
+    short.data = short.data[:-1]
+    assert not nibbles.forwards(layer)
+
+
 @pytest.mark.parametrize("dtype", KINDS, indirect=True, ids=str)
 def test_quantising_gives_the_same_bits(dtype, monkeypatch):
     weight = torch.randn(192, 320) * torch.logspace(-30, 30, 192)[:, None]

@@ -51,9 +51,6 @@ def add(base: Any, rank: int, seed: int) -> Any:
 
 
 def attach(base: Any, source: str, base_file: str | None) -> Any:
-    quantized.import_safely()
-    from peft import PeftModel
-
     base.ponder_fingerprints = _fingerprints(base)
     stored = Path(base_file).read_text().split() if base_file else []
     if any(old != new for old, new in zip(stored, base.ponder_fingerprints, strict=False)):
@@ -61,7 +58,20 @@ def attach(base: Any, source: str, base_file: str | None) -> Any:
             f"The adapter in {source} was trained on other weights than {base.name_or_path} holds now. "
             f"Restore them, or delete {BASE_FILE} to use it on these."
         )
-    return PeftModel.from_pretrained(base, source, is_trainable=True)
+    return read(base, source, is_trainable=True)
+
+
+def read(base: Any, source: str, **options: Any) -> Any:
+    """peft only warns of weights that the file lacks, and goes on without them."""
+    quantized.import_safely()
+    from peft import PeftModel
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = PeftModel.from_pretrained(base, source, **options)
+    if any("missing adapter keys" in str(each.message) for each in caught):
+        raise ValueError("its adapter lacks weights for some of the layers that it names.")
+    return model
 
 
 def cast(model: Any, dtype: torch.dtype) -> None:

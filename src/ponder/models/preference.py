@@ -22,7 +22,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     try:
         with without_hub_kernels():
             model, untrained = _read(name)
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, KeyError, AttributeError, SafetensorError) as error:
         raise PonderError(f"cannot load the reward model {name}: {str(error).splitlines()[0]}") from error
     if untrained or model.config.num_labels != 1:
         raise PonderError(f"{name} is not a reward model: it has no trained head with one output")
@@ -56,9 +56,7 @@ def _read(name: str) -> tuple[Any, list[str]]:
         return model, untrained
 
     # By peft, since transformers 5.17 leaves out an adapter's head.
-    quantized.import_safely()  # before peft does
-    from peft import PeftModel
-
     with safe_open(cached_file(name, "adapter_model.safetensors"), "pt") as file:
         given = {key.removeprefix("base_model.model.") for key in file.keys()}  # noqa: SIM118 (it is no dict)
-    return PeftModel.from_pretrained(model, name), [key for key in untrained if key not in given]
+    untrained = [key for key in untrained if key not in given]
+    return model if untrained else adapters.read(model, name), untrained

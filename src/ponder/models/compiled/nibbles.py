@@ -47,9 +47,11 @@ def _suits(layer: Any, dtype: torch.dtype) -> bool:
     state = getattr(layer.weight, "quant_state", None)
     if not (layer.weight.is_cpu and state and state.nested):
         return False
-    blocks = (state.blocksize, state.state2.blocksize) == (BLOCK, 256)
-    floats = all(table.dtype == torch.float32 for table in _tables(layer)[2:])
-    return blocks and floats and products.suits(torch.empty((), dtype=dtype).expand(state.shape))
+    like = torch.empty((), dtype=dtype).expand(layer.out_features, layer.in_features)
+    blocks, (codes, *tables) = like.numel() // BLOCK, _tables(layer)  # a file may hold any sizes, and C trusts them
+    expected = [(torch.uint8, blocks), *((torch.float32, count) for count in (16, 256, -(-blocks // 256), 1))]
+    whole = codes.nbytes * 2 == like.numel() and [(table.dtype, table.numel()) for table in tables] == expected
+    return whole and (state.blocksize, state.state2.blocksize) == (BLOCK, 256) and products.suits(like)
 
 
 def _tables(layer: Any) -> list[Tensor]:
