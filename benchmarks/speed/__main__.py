@@ -52,12 +52,15 @@ def main() -> None:
             entries[f"TRL {setting}"] = (with_trl.train, work.device, work, questions, folder, setting)
         runners = {name: stack.enter_context(closing(Runner(*entry))) for name, entry in entries.items()}
         laps: dict[str, list[Lap]] = {name: [] for name in runners}
+        rates = []
         for step in range(1 - warm_up(work), options.steps + 1):
             for name, runner in runners.items():
                 lap = runner.step()
                 show(f"{name}, step {step}" if step else f"{name}, warm-up", [lap])
                 laps[name] += [lap] if step else []
-        summarise(laps, work)
+            rates.append(floor.Rates.measure(work))
+        # The best, since a shared device has slow minutes, and one of them would flatter ponder.
+        summarise(laps, work, floor.Rates(max(each.flops for each in rates), max(each.bytes for each in rates)))
 
 
 def read_questions(data: str, count: int, shots: int) -> list[str]:
@@ -106,14 +109,13 @@ def show(name: str, laps: list[Lap]) -> None:
     print(f"{name:<32}{figures} ({parts})", flush=True)
 
 
-def summarise(laps: dict[str, list[Lap]], work: Workload) -> None:
+def summarise(laps: dict[str, list[Lap]], work: Workload, rates: floor.Rates) -> None:
     print()
     for name, each in laps.items():
         show(name, each)
     ours, *others = laps.values()
     for theirs in others:
         print(f"ponder has {pace(ours) / pace(theirs):.2f}x TRL's pace in {peak(ours) / peak(theirs):.2f}x its memory")
-    rates = floor.Rates.measure(work)
     least = fmean(floor.seconds(lap, work, rates) for lap in ours)
     print(
         f"At {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes / 1e9:,.0f} GB/s the floor is {least:.2f} s a step; "
