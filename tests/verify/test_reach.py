@@ -139,19 +139,22 @@ def test_files_of_one_name_are_kept_apart(tmp_path):
     assert fingerprint(1) == fingerprint(1) != fingerprint(22)
 
 
+TRAP = "import os, sys\ndef trap(*a): return sys.exit() if 'ARMED' in os.environ else object.__getattribute__(*a)"
 ODD = {
-    "proxy": "class P:\n  __call__ = id\n  def __getattribute__(*_): raise SystemExit\nX = P()",
-    "lazy module": "import types\nclass M(types.ModuleType):\n  def __getattr__(*_): raise SystemExit\nX = M('m')",
-    "metaclass": "class M(type):\n  def __getattr__(*_): raise SystemExit\nclass X(metaclass=M): pass",
+    "proxy": "class P:\n  __call__ = id\n  __getattribute__ = trap\nX = P()",
+    "lazy module": "import types\nclass M(types.ModuleType):\n  __getattr__ = trap\nX = M('m')",
+    "metaclass": "class M(type):\n  __getattr__ = trap\nclass X(metaclass=M): pass",
     "long sum": "X = " + "+".join(["'a'"] * 400),
     "long chain": "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(2000)) + "X = f0",
 }
 
 
 @pytest.mark.parametrize("name", ODD)
-def test_odd_code_is_read_without_being_run(name, tmp_path):
+def test_odd_code_is_read_without_being_run(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("ARMED", "1")  # only now, since these objects outlive the test
+
     def fingerprint(value):
-        (tmp_path / "odd.py").write_text(f"{ODD[name]}\nY = {value}\ndef reward(**_): return X, Y")
+        (tmp_path / "odd.py").write_text(f"{TRAP}\n{ODD[name]}\nY = {value}\ndef reward(**_): return X, Y")
         return Rewards([f"{tmp_path}/odd.py:reward"]).fingerprint()
 
     assert fingerprint(1) != fingerprint(22)
