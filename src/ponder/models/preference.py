@@ -48,6 +48,7 @@ def _read(name: str) -> tuple[Any, list[str]]:
     base = adapters.base_name(adapter) if adapter else name
     options = quantized.stored_options(AutoConfig.from_pretrained(base, trust_remote_code=False)) | SAFE
     if adapter:  # its base may be a language model, or have another head
+        quantized.import_safely()  # the base may be an adapter too, for which transformers imports peft
         options |= {"num_labels": 1, "ignore_mismatched_sizes": True}
     loaded: Any = AutoModelForSequenceClassification.from_pretrained(base, output_loading_info=True, **options)
     model, report = loaded
