@@ -15,6 +15,7 @@ needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a CPU with A
 needs_avx2 = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")
 NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 320, "initializer_range": 0.1}
+KINDS = [*((t, torch.float32) for t in ["", *NARROWER]), pytest.param(("", torch.bfloat16), marks=needs_bfloat16)]
 LIBRARIES = {}
 
 

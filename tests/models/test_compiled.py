@@ -13,6 +13,7 @@ from torch import nn
 from widths import (
     HAS_BFLOAT16,
     HAS_PRODUCTS,
+    KINDS,
     NARROWER,
     WIDE,
     assert_rounded,
@@ -173,12 +174,7 @@ def test_a_number_that_is_not_finite_is_never_hidden(dtype, bad):
     ("count", "outputs", "inputs"), [*((n, 64, 128) for n in range(8)), (513, 192, 64), (7, 1600, 1664), (1601, 64, 64)]
 )
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(
-    "dtype",
-    [*((t, torch.float32) for t in ["", *NARROWER]), pytest.param(("", torch.bfloat16), marks=needs_bfloat16)],
-    indirect=True,
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", KINDS, indirect=True, ids=str)
 def test_linear_layers(count, outputs, inputs, bias, dtype):
     layer, x = nn.Linear(inputs, outputs, bias).to(dtype), torch.randn(1, inputs, count).to(dtype).mT
     exact, wide, above = (

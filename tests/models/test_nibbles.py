@@ -8,7 +8,7 @@ import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock, needs_compiler
 from torch import nn
 from transformers import AutoModelForCausalLM
-from widths import NARROWER, WIDE, assert_rounded, needs_avx2, needs_bfloat16
+from widths import KINDS, WIDE, assert_rounded, needs_avx2
 from widths import each_width as each_width
 
 from ponder.engine import Engine
@@ -20,7 +20,6 @@ from ponder.models.recompute import recomputing
 bnb = pytest.importorskip("bitsandbytes")
 pytestmark = [needs_compiler, needs_avx2]
 CPU = torch.device("cpu")
-KINDS = [*((t, torch.float32) for t in ["", *NARROWER]), pytest.param(("", torch.bfloat16), marks=needs_bfloat16)]
 
 
 def layer_of(outputs, inputs, dtype, bias=False, **format_):

@@ -73,9 +73,14 @@ def _run_file(path: Path, code: bytes) -> ModuleType:
     return module
 
 
-def name_of(function: RewardFunction) -> str:
+def without_partials(function: RewardFunction) -> RewardFunction:
     while isinstance(function, functools.partial):
         function = function.func
+    return function
+
+
+def name_of(function: RewardFunction) -> str:
+    function = without_partials(function)
     return getattr(function, "__name__", type(function).__name__)
 
 

@@ -28,15 +28,14 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Globals = dict[str, Any]
 
 
-def code_of(spec: str | custom.RewardFunction) -> list[str]:
+def code_of(function: custom.RewardFunction, spec: str | custom.RewardFunction) -> list[str]:
     """A reward's own source, and that of the helpers and constants that it names, in turn, outside any library."""
-    reach, function = _Reach(), custom.load(spec) if isinstance(spec, str) else spec
+    reach = _Reach()
     reach.value(function)
     if isinstance(spec, str):  # the name may be bound to a call, with arguments
         path = spec.rpartition(":")[2].split(".")
         reach.name(vars(custom.module_of(spec)), path[0], tuple(path))
-    while issubclass(type(function), partial):
-        function = function.func  # type: ignore[attr-defined]
+    function = custom.without_partials(function)
     own = function if type(function) in (FunctionType, MethodType) else type(function)
     reach.waiting.append(lambda: reach.texts.add(inspect.getsource(own)))  # even if it has been installed
     while reach.waiting:

@@ -56,10 +56,10 @@ class Rewards:
             name = f"{stem}_{copies}"
         self.names.append(name)
         self._functions[name] = function
-        self._code += reach.code_of(spec)
+        self._code += reach.code_of(function, spec)
 
     def fingerprint(self) -> str:
-        """A hash of the user's code, to tell them from edited ones."""
+        """A hash of the user's code, by which an edit is noticed."""
         return f"{derive_seed(*self._code):x}"
 
     def score(
