@@ -12,6 +12,7 @@ from ponder.engine import Engine, Request
 from ponder.engine.compiled import CompiledDecoder, _Step
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
+from ponder.models import probe
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import library
 from ponder.models.load import load_policy
@@ -110,6 +111,40 @@ def test_an_unknown_head_is_caught_by_the_probe():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_real_model_takes_the_fast_path(dtype):
     assert Engine(load_policy(tiny.REAL, torch.device("cpu"), dtype)).decoder_kind is FASTEST
+
+
+def coarse():
+    """All logits get a large offset, as GPT-2's have, so that bfloat16 leaves little of their differences."""
+    model = tiny.model(dtype=torch.bfloat16)
+    model.lm_head.bias = torch.nn.Parameter(torch.full([tiny.VOCABULARY], 1000.0, dtype=torch.bfloat16))
+    return Policy(model, ChatFormat(tiny.tokenizer()))
+
+
+def chaotic(name="llama", **changes):
+    """Its layers enlarge each other's rounding, as those of deep models do."""
+    return tiny.policy(name, torch.bfloat16, num_hidden_layers=64, initializer_range=0.3, **changes)
+
+
+@pytest.mark.parametrize("make", [coarse, chaotic])
+def test_a_model_that_rounds_badly_keeps_its_fast_paths(make, caplog):
+    policy = make()
+    assert probe.LEAST_TOLERANCE < policy.sample.tolerance <= probe.MOST_TOLERANCE
+    assert Engine(policy).decoder_kind is FASTEST
+    assert not caplog.text
+
+
+@needs_compiler
+@pytest.mark.parametrize("make", [coarse, chaotic])
+def test_bad_rounding_does_not_excuse_a_wrong_kernel(make, monkeypatch):
+    attend = _Step.attend
+    monkeypatch.setattr(_Step, "attend", lambda *arguments: attend(*arguments).flip(1))
+    assert Engine(make()).decoder_kind is PooledDecoder
+
+
+def test_bad_rounding_does_not_excuse_a_wrong_head():
+    policy = chaotic("scaled-logits", logits_scaling=1.06)
+    assert policy.sample.tolerance > 1.06**2 - 1 > probe.LEAST_TOLERANCE
+    assert policy.head.scale == 1 / 1.06
 
 
 def test_a_real_model_answers_as_generate_does():

@@ -174,12 +174,12 @@ class Policy:
     def _split(self) -> tuple[Any, Head]:
         """The backbone and a head that together give the stock logits; failing that, the whole model."""
         backbone = self.core.base_model
+
+        def logits(head: Head, sequence: list[int]) -> Tensor:
+            return head(backbone(input_ids=self.tensor([sequence]), use_cache=False)[0][0])
+
         for head in candidate_heads(self.core):
-
-            def logits(sequences: list[list[int]], head: Head = head) -> list[Tensor]:
-                return [head(backbone(input_ids=self.tensor([s]), use_cache=False)[0][0]) for s in sequences]
-
-            if not self.sample.fault("chunked", logits):
+            if not self.sample.fault_of_head(partial(logits, head)):
                 return backbone, head
         return self.core, Head(nn.Identity())
 

@@ -11,6 +11,9 @@ from ponder.core.errors import PonderError
 
 Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
+# Relative errors of logits. In half precision the tolerance is twice the model's own rounding, within these bounds.
+FULL_TOLERANCE, LEAST_TOLERANCE, MOST_TOLERANCE = 1e-3, 0.1, 0.5
+
 
 def obstacle(config: Any) -> str | None:
     """A trait that rules the fast path out, and that a short probe could miss."""
@@ -37,30 +40,46 @@ class Sample:
         vocabulary = self.vocabulary = min(len(model.get_input_embeddings().weight), 1000)
         a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
         self.sequences = [a + b, a + c, d]
-        inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
-        self.tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.1
         try:
-            self.logits = [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+            self.logits = self._stock(model)
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             raise PonderError(f"transformers cannot run this model, or not with --lora: {error}") from error
+        self.tolerance = FULL_TOLERANCE
+        if torch.finfo(model.dtype).bits < 32:
+            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(model)), MOST_TOLERANCE)
         if _difference(self.logits[0][: len(a)], self.logits[1][: len(a)]) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
     def fault(self, path: str, run: Run) -> str | None:
         """Why `run` is not the stock model, if it is not."""
-        return self._fault(path, lambda: zip(run(self.sequences), self.logits, strict=True))
+        return self._fault(path, lambda: zip(run(self.sequences), self.logits, strict=True), self.tolerance)
+
+    def fault_of_head(self, run: Callable[[list[int]], Tensor]) -> str | None:
+        """The same for a head on the stock backbone, whose rounding excuses nothing."""
+        tolerance = min(self.tolerance, LEAST_TOLERANCE)
+        return self._fault("chunked", lambda: [(run(self.sequences[0]), self.logits[0])], tolerance)
 
     def fault_at_length(self, path: str, run: Run, checked: Run, length: int) -> str | None:
         """The same on one sequence of any length, against a path that has been checked."""
         long = [random.Random(0).choices(range(self.vocabulary // 2, self.vocabulary), k=length)]
-        return self._fault(path, lambda: zip(run(long), checked(long), strict=True))
+        return self._fault(path, lambda: zip(run(long), checked(long), strict=True), self.tolerance)
+
+    def _stock(self, model: Any) -> list[Tensor]:
+        inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
+        return [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+
+    def _rounding(self, model: Any) -> float:
+        """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
+        step = 1 + torch.finfo(model.dtype).eps
+        with model.get_input_embeddings().register_forward_hook(lambda module, inputs, embedded: embedded * step):
+            return max(map(_difference, self._stock(model), self.logits))
 
     @torch.no_grad()
-    def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> str | None:
+    def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], tolerance: float) -> str | None:
         def errors() -> list[float]:
             return [_difference(got, want[-len(got) :]) for got, want in pairs()]
 
-        return fault(path, "logits differ from stock", errors, self.tolerance)
+        return fault(path, "logits differ from stock", errors, tolerance)
 
 
 def fault(path: str, complaint: str, errors: Callable[[], Iterable[float]], tolerance: float) -> str | None:
