@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -178,6 +179,14 @@ def test_a_function_that_misbehaves_is_named_with_the_cause(function, cause):
 def test_a_function_that_wants_messages_is_told_why_it_got_strings():
     with pytest.raises(PonderError, match="Completions are strings"):
         Rewards([lambda completions, **_: [len(completions[0][0]["content"])]]).score([reply()], chat=False)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda text: text.lower(), str.split, set, functools.partial(re.search, "a"), "".__add__]
+)
+def test_a_function_that_wants_strings_is_told_where_the_text_is(use):
+    with pytest.raises(PonderError, match=r"completion\[0\]\['content'\]"):
+        Rewards([lambda completions, **_: [len(use(each)) for each in completions]]).score([reply()])
 
 
 def test_a_factory_is_told_from_a_reward():
