@@ -11,10 +11,12 @@ import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
 from runs import REWARDS, SMALL, checkpoint, outcome, rows
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import Qwen2Config
 
 import ponder
 from ponder.commands import planning
+from ponder.commands.footprint import Footprint
 from ponder.core import team
 from ponder.core.records import Sampling
 from ponder.core.settings import EvalSettings, SftSettings
@@ -203,6 +205,25 @@ def test_planning_and_trying_need_no_large_vocabulary(name):
 def test_only_what_stays_alive_is_counted():
     weight = torch.ones(100, 100, requires_grad=True)
     assert memory.kept_by(lambda: ((weight.T + 1) + 1).exp().sum()) == 4 * 100 * 100 + 4
+
+
+def test_measuring_takes_no_room_for_what_it_counts():
+    def work():
+        x, made = torch.ones(100, requires_grad=True), []
+        for _ in range(20):
+            made.append(StorageWeakRef((x := x.tanh()).untyped_storage()))
+            assert sum(not each.expired() for each in made) == 1
+        return x
+
+    assert memory.kept_by(work) == 21 * 400
+
+
+@pytest.mark.parametrize("name", ["llama", "learned-positions"])
+def test_an_adapter_is_foreseen_from_the_shapes(name, tmp_path):
+    settings = SftSettings(model="m", data="d", out="o", lora=4, dtype="float32")
+    loaded = load_policy(tiny.save(tmp_path, name), torch.device("cpu"), lora=4).model
+    foreseen, found = Footprint.expected(settings, tiny.model(name)), Footprint.loaded(settings, loaded)
+    assert (foreseen.weights, foreseen.trained) == (found.weights, found.trained)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ponder.core.settings import Running, Training
 from ponder.models import quantized
@@ -25,7 +26,8 @@ class Footprint:
     def expected(cls, settings: Running, skeleton: Any) -> Self:
         """From the shapes of a model that has not been loaded."""
         head = skeleton.get_output_embeddings()
-        linear = [each.weight for each in skeleton.modules() if isinstance(each, nn.Linear) and each is not head]
+        kinds = nn.Linear, Conv1D  # the latter is GPT-2's
+        linear = [each.weight for each in skeleton.modules() if isinstance(each, kinds) and each is not head]
         width, count = _width(settings), skeleton.num_parameters()
         weights, trained = count * width, [weight.numel() for weight in skeleton.parameters()]
         if quantized.stored_as(skeleton.config) in quantized.FROM_PACKAGES:

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -76,9 +77,11 @@ def is_exhausted(error: BaseException) -> bool:
 
 def kept_by(work: Callable[[], Any]) -> int:
     """The size of the tensors that `work` makes and that its result keeps alive, autograd's included."""
-    with _Allocations() as allocations:
+    saved: dict[StorageWeakRef, int] = {}
+    # What autograd saves is noted and dropped, since there may be no room for it.
+    with _Allocations() as allocations, saved_tensors_hooks(lambda x: saved.update(_storages(x)), lambda x: x):
         _result = work()
-    return sum(size for storage, size in allocations.made if not storage.expired())
+    return sum(size for storage, size in allocations.made if storage in saved or not storage.expired())
 
 
 class _Allocations(TorchDispatchMode):
