@@ -2,8 +2,10 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import safetensors
 import tiny
 import torch
 import transformers
@@ -15,6 +17,7 @@ from transformers.integrations import hub_kernels
 from ponder import PonderError
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
+from ponder.models import quantized
 from ponder.models.device import choose_device
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
@@ -136,6 +139,41 @@ def test_a_file_stays_mapped_only_if_its_weights_are_used_in_place(family, quant
     _policy = load_policy(tiny.save(tmp_path, family), CPU, quantize=quantize)
     mapped = str(tmp_path / "model.safetensors") in Path("/proc/self/maps").read_text()
     assert mapped == (family == "llama" and not quantize)
+
+
+@pytest.mark.parametrize(("dtype", "mapped"), [("float32", True), ("bfloat16", False)])
+def test_a_file_of_another_precision_is_never_mapped(dtype, mapped, tiny_model):
+    with mock.patch("ponder.models.load.safe_open", wraps=safetensors.safe_open) as unmapped:
+        load_policy(tiny_model, CPU, dtype)
+    assert unmapped.called != mapped
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("dtype", "quantize"), [("float32", False), ("bfloat16", True)])
+def test_a_4_bit_checkpoint_runs_at_the_precision_asked_for(stored, dtype, quantize, tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
+    whole = tiny.save(tmp_path / "whole", hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.1)
+    options = quantized.loading_options(CPU, stored)
+    transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=stored, **options).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    policy = load_policy(str(tmp_path), CPU, dtype, lora=4, quantize=quantize)
+    assert {weight.dtype for weight in policy.model.parameters()} == {torch.uint8, getattr(torch, dtype)}
+    assert not caplog.text
+    expected = load_policy(whole, CPU, quantize=True).sample.logits[0]
+    assert (policy.sample.logits[0] - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["experts", "hybrid"])
+def test_quantising_says_if_it_leaves_much_of_the_model(family, tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
+    load_policy(tiny.save(tmp_path, family), CPU, quantize=True)
+    assert ("leaves experts as they are, and they are 34% of" in caplog.text) == (family == "experts")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_gpt_2_takes_an_adapter_quietly(tmp_path):
+    assert load_policy(tiny.save(tmp_path, "learned-positions"), CPU, lora=4).trainable()
 
 
 def test_weights_are_not_quantised_twice(folder):

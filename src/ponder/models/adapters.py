@@ -42,7 +42,8 @@ def add(base: Any, rank: int, seed: int) -> Any:
 
     base.ponder_fingerprints = _fingerprints(base)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft sets itself for GPT-2
         torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         try:
             return get_peft_model(base, config)

@@ -92,7 +92,7 @@ def load_policy(
 
 
 def _unmapped() -> AbstractContextManager[object]:
-    """One weight that is used in place would keep a whole mapped file in memory, beside the copies of the others."""
+    """A mapped file stays in memory beside the copies of its weights: while they load, and on if one is not copied."""
     return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
 
 
@@ -102,19 +102,21 @@ def _read(source: str, device: torch.device, options: dict[str, Any], admit: Cal
 
     if not (adapter_config := find("adapter_config.json")):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        options = quantized.stored_options(config, "quantization_config" in options) | options
+        quantize, options = "quantization_config" in options, quantized.stored_options(config, options)
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
         admit(skeleton)
         # Experts are stored apart, and stacked as they load.
-        converted = "quantization_config" in options or any(weight.ndim > 2 for weight in skeleton.parameters())
+        experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
+        if quantize and experts > 0.1:
+            log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
+        converted = experts or "quantization_config" in options or skeleton.dtype != options["dtype"]
         with _unmapped() if converted and device.type == "cpu" else nullcontext():
             loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-        if quantized.stored_as(config) == "mxfp4":
-            quantized.finish_widening(model, options["dtype"])
+        quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if not tokenizer("a", add_special_tokens=False).input_ids:
             raise ValueError("its tokenizer files are missing.")

@@ -46,10 +46,10 @@ def _read(name: str) -> tuple[Any, list[str]]:
     """The model, and the weights that no file gave it."""
     adapter = find_adapter_config_file(name)
     base = adapters.base_name(adapter) if adapter else name
-    options = quantized.stored_options(AutoConfig.from_pretrained(base, trust_remote_code=False)) | SAFE
+    options = quantized.stored_options(AutoConfig.from_pretrained(base, trust_remote_code=False), SAFE)
     if adapter:  # its base may be a language model, or have another head
         quantized.import_safely()  # the base may be an adapter too, for which transformers imports peft
-        options |= {"num_labels": 1, "ignore_mismatched_sizes": True}
+        options = options | {"num_labels": 1, "ignore_mismatched_sizes": True}
     loaded: Any = AutoModelForSequenceClassification.from_pretrained(base, output_loading_info=True, **options)
     model, report = loaded
     untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

@@ -52,25 +52,36 @@ def stored_as(config: Any) -> str | None:
     return None
 
 
-def stored_options(config: Any, quantize: bool = False) -> dict[str, Any]:
+def stored_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Left alone, transformers would run most quantised formats on kernels from the Hub."""
     if not (method := stored_as(config)):
-        return {}
-    if quantize and method != "bitsandbytes":
+        return options
+    if "quantization_config" in options and method != "bitsandbytes":
         raise PonderError(f"This model's weights are quantised already, as {method}. Leave --quantize out.")
     if method in WIDENED:
-        return {"quantization_config": WIDENED[method](dequantize=True)}
+        return options | {"quantization_config": WIDENED[method](dequantize=True)}
     if method not in FROM_PACKAGES:
         raise ValueError(f"its weights are quantised as {method}. Give the model that they were made from.")
     import_safely()
-    return {}
+    return {name: value for name, value in options.items() if name != "quantization_config"}
 
 
-def finish_widening(model: Any, dtype: torch.dtype) -> None:
-    """transformers 5.17 widens MXFP4 to bfloat16 alone, and would save all layers' experts under one name."""
-    model._weight_conversions = None
-    if dtype == torch.float32:
-        model.float()
+def finish_loading(model: Any, method: str | None, dtype: torch.dtype) -> None:
+    """Give a model that was stored quantised the precision that was asked for."""
+    if method == "mxfp4":  # transformers 5.17 widens it to bfloat16 alone, and would save all experts under one name
+        model._weight_conversions = None
+        if dtype == torch.float32:
+            model.float()
+    elif method == "bitsandbytes":  # transformers keeps the precisions of the file, often float16
+        stored = model.dtype
+        for weight in model.parameters():
+            if state := getattr(weight, "quant_state", None):
+                state.dtype = dtype
+            elif weight.dtype == stored:
+                weight.data = weight.data.to(dtype)
+        for layer in model.modules():
+            if hasattr(layer, "compute_dtype"):
+                layer.compute_dtype = dtype
 
 
 def keep_trainable(model: Any) -> None:
