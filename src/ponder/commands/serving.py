@@ -105,7 +105,7 @@ def _backend(settings: ServeSettings) -> Iterator[tuple["Backend", str]]:
     settings = setup.for_device(settings)
     small = not str(settings.device).startswith("cuda")
     with setup.within_memory(settings):
-        settings, engine = setup.start_engine(settings, setup.load(settings), {})
+        settings, engine = setup.start_engine(*setup.load(settings, {}), {})
         context = settings.context or min(CONTEXT[small], engine.policy.context or CONTEXT[small])
         if context > (engine.policy.context or context):
             raise PonderError(f"--context is {context}, and the model holds {engine.policy.context}.")

@@ -1,6 +1,6 @@
 """What the commands that run a model share: defaults that suit the machine, loading, and starting the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from ponder.engine import Engine, Scorer
 from ponder.evaluate.accuracy import Evaluation
 from ponder.models import memory
 from ponder.models.device import choose_device, choose_dtype
-from ponder.models.load import load_policy
+from ponder.models.load import is_blurred, load_policy
 from ponder.models.policy import Policy
 from ponder.models.sharding import Sharded
 from ponder.thinking.budget import Budget
@@ -40,7 +40,7 @@ def fill(settings: J, **defaults: Any) -> J:
 def for_device(settings: J) -> J:
     device = choose_device(settings.device)
     sizes = {name: values[device.type != "cuda"] for name, values in SIZES.items()}
-    return fill(settings, device=str(device), dtype=choose_dtype(device), **sizes)
+    return fill(settings, device=str(device), **sizes)
 
 
 def usual_reply(policy: Policy) -> int:
@@ -49,7 +49,18 @@ def usual_reply(policy: Policy) -> int:
     return min(usual, (policy.context or 2 * usual) // 2)
 
 
-def load(settings: Running, admitted: bool = False) -> Policy:
+def load(settings: J, earlier: Row) -> tuple[J, Policy]:
+    """The model, and the settings with its precision. `earlier` are those of a run that is being resumed."""
+    chosen = fill(settings, dtype=choose_dtype(choose_device(settings.device)))
+    policy = load_as(chosen, partial(planning.admit, chosen))
+    if settings.dtype or earlier.get("dtype") == chosen.dtype or not is_blurred(policy):
+        return chosen, policy
+    log.info("This model's logits are too large for bfloat16 to tell them apart, so it runs in float32.")
+    del policy
+    return load(fill(settings, dtype="float32"), earlier)
+
+
+def load_as(settings: Running, admit: Callable[[Any], None] = lambda skeleton: None) -> Policy:
     log.info(Working("loading the model"))
     own = settings.model_dump(include={"lora", "freeze_embeddings", "delimiters"})
     return load_policy(
@@ -60,7 +71,7 @@ def load(settings: Running, admitted: bool = False) -> Policy:
         system=settings.system,
         seed=settings.seed,
         quantize=settings.quantize,
-        admit=(lambda skeleton: None) if admitted else partial(planning.admit, settings),
+        admit=admit,
         **own,
     )
 

@@ -35,10 +35,10 @@ def _reinforce(settings: GrpoSettings, rewards: Routed) -> Row:
     settings = setup.for_device(settings)
     problems, held_out = separate(settings, problems, held_out, a_fifth)
     with open_run(settings.out, "grpo", settings) as folder, setup.within_memory(settings):
-        policy = setup.load(settings)
+        settings, policy = setup.load(settings, folder.config())
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         assert settings.max_tokens
-        value_model = setup.load(settings, admitted=True) if settings.baseline == "value" else None
+        value_model = setup.load_as(settings) if settings.baseline == "value" else None
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
         longest_prompt = max(len(each.prompt) for each in prompted)
@@ -67,7 +67,7 @@ def sft(settings: SftSettings) -> Row:
     require_sandbox(held_out)
     problems = problems if settings.include_wrong else worth_learning(problems)
     with open_run(settings.out, "sft", settings) as folder, setup.within_memory(settings):
-        policy = setup.load(settings)
+        settings, policy = setup.load(settings, folder.config())
         examples = Traces(policy, problems, settings.max_length, settings.trace_format)
         # A student that learns to think at length must not be marked down for being cut off.
         room = (policy.context or 2 * examples.long_reply) * 3 // 4

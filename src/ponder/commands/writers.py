@@ -39,7 +39,7 @@ def open_writer(
     from ponder.engine import Local
 
     with setup.within_memory(settings):
-        policy = setup.load(settings)
+        settings, policy = setup.load(settings, earlier)
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         settings, engine = setup.start_engine(settings, policy, earlier)
         yield settings, Local(engine, _sampling(settings, confidence), settings.max_prompt_tokens)

@@ -24,6 +24,7 @@ from ponder.models.policy import Policy
 # A model's own code is never run, nor a kernel from the Hub that its config names or that transformers would choose.
 BUILT_IN: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 SAFE: dict[str, Any] = {**BUILT_IN, "use_kernels": False, "use_safetensors": True}
+LARGEST_LOGIT = 40  # around which bfloat16 takes steps of a quarter
 
 
 def without_hub_kernels() -> AbstractContextManager[object]:
@@ -91,6 +92,11 @@ def load_policy(
     return Policy(model, ChatFormat(tokenizer, template, system, eos, delimiters))
 
 
+def is_blurred(policy: Policy) -> bool:
+    """Whether bfloat16 spoils a model that was not published in it, as it does GPT-2 and Pythia."""
+    return bool(policy.core.narrowed and torch.cat(policy.sample.logits).amax(-1).abs().mean() > LARGEST_LOGIT)
+
+
 def _unmapped() -> AbstractContextManager[object]:
     """A mapped file stays in memory beside the copies of its weights: while they load, and on if one is not copied."""
     return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
@@ -114,6 +120,7 @@ def _read(source: str, device: torch.device, options: dict[str, Any], admit: Cal
         with _unmapped() if converted and device.type == "cpu" else nullcontext():
             loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
         model, report = loaded
+        model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not quantized.stored_as(config)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
         quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
