@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.speed.laps import Lap
 from benchmarks.speed.workloads import Workload
+from ponder.models.compiled import products
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,10 @@ class Rates:
         side = 8192 if work.device == "cuda" else 2048
         matrix = torch.randn(side, side, device=work.device, dtype=getattr(torch, work.dtype))
         memory = torch.ones(2**28, device=work.device)
-        return cls(2 * side**3 / _best(lambda: (matrix @ matrix.T)[0, 0]), memory.nbytes / _best(memory.sum))
+        product = _best(lambda: (matrix @ matrix.T)[0, 0])
+        if products.suits(matrix):  # which may be faster than PyTorch's
+            product = min(product, _best(lambda: products.OPERATOR(matrix, matrix, None)[0, 0]))
+        return cls(2 * side**3 / product, memory.nbytes / _best(memory.sum))
 
 
 def _best(work: Callable[[], torch.Tensor]) -> float:
@@ -60,5 +64,5 @@ def seconds(lap: Lap, work: Workload, rates: Rates) -> float:
         operations = 2 * (body + head) * sum(rows for _, rows in running) + per_pair * pairs
         total += max(operations / rates.flops, size * (body + head + per_key * keys) / rates.bytes)
         reply_pairs += pairs
-    products = (prompt_products + 2 * (body + head) * lap.tokens) * (2 if work.lora else 3)
-    return total + (products + 3 * per_pair * (prompt_pairs + reply_pairs)) / rates.flops
+    training = (prompt_products + 2 * (body + head) * lap.tokens) * (2 if work.lora else 3)
+    return total + (training + 3 * per_pair * (prompt_pairs + reply_pairs)) / rates.flops
