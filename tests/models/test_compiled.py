@@ -241,6 +241,29 @@ def test_products_add_to_the_masters_gradient_unrounded():
     assert layer.weight.grad is None
 
 
+@needs_avx2
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_float32_weights_gradient_is_summed_in_place_whatever_its_layout(turned):
+    torch.manual_seed(0)
+    layer, (xs, aboves) = nn.Linear(64, 64, bias=False), torch.randn(2, 3, 9, 64)
+    layer.weight.data, seen = layer.weight.data.T if turned else layer.weight.data, []
+    layer.weight.register_hook(lambda gradient: seen.append(gradient is not None))
+    for x, above in zip(xs, aboves, strict=True):
+        products.linear(layer, x).backward(above)
+    assert_rounded(layer.weight.grad, aboves.flatten(0, 1).double().T @ xs.flatten(0, 1).double())
+    assert sum(seen) == (3 if turned else 1)
+
+
+@needs_avx2
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
+@pytest.mark.parametrize("name", ["qwen2", "soft-capped", "hybrid"])
+def test_float32_trains_as_stock_on_compiled_products(name, recompute, monkeypatch):
+    monkeypatch.setattr(products, "beats_blas", products.suits)
+    policy = tiny.policy(name, **WIDE)
+    assert policy.core.lm_head.forward.func is products.linear
+    assert_trains_as_stock(policy, tiny.model(name, **WIDE), recompute=recompute)
+
+
 def gradient(name, dtype=torch.bfloat16, recompute="none"):
     policy = tiny.policy(name, dtype, **WIDE)
     policy.model.load_state_dict(tiny.model(name, torch.bfloat16, **WIDE).state_dict())
@@ -289,7 +312,7 @@ def test_cheap_recomputing_keeps_the_products():
 def test_products_that_are_wrong_are_not_used(kind, monkeypatch, caplog):
     monkeypatch.setattr(products, "_product", lambda x, *rest, product=products._product: product(x.flip(-1), *rest))
     policy = tiny.policy(dtype=kind, **WIDE)
-    assert ("The products run unfused" in caplog.text) == (kind == torch.bfloat16)  # float32 trains on BLAS
+    assert ("The products run unfused" in caplog.text) == (kind == torch.bfloat16 or HAS_BFLOAT16)  # or on BLAS
     with Engine(policy).decoding(1, 8):
         assert "without packed weights" in caplog.text
         assert not policy.sample.fault("any", policy._packed_logits)

@@ -23,14 +23,12 @@ def tuned(model: nn.Module) -> Forwards:
 
 
 def compiled(model: nn.Module) -> Forwards:
-    """For many rows in float32, BLAS is as fast."""
-    narrow = [layer for layer in _layers(model) if layer.weight.dtype == torch.bfloat16]
     return {
         layer: partial(_widened, products.OPERATOR, layer)
         if emulates(layer.weight)
         else partial(products.linear, layer)
-        for layer in narrow
-        if products.suits(layer.weight)
+        for layer in _layers(model)
+        if products.beats_blas(layer.weight)
     }
 
 

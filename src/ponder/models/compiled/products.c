@@ -138,9 +138,12 @@ static void task(float *c, i64 stride, int add, Matrix a, i64 first, i64 rows, M
         if (b.layout == PACKED) right = (const cell *)b.numbers + place(b, column, start);
         else if (b.nibbles) unpack_part(*own.panel, b, column, start, count);
         else pack_part(*own.panel, in_cells, column, start >> halved, stored);
+        const cell *next = b.layout == PACKED ? right + stored * PANEL : NULL;
+        if (b.layout == DEPTH_LAST && !b.nibbles)  // as much of the next panel, whose rows lie together
+            next = (const cell *)b.numbers + (((column + PANEL) * deep + start * PANEL) >> halved);
         for (i64 row = 0, pass = 0, some; row < rows; row += some, pass++) {
             // While the first rows work through this part of `b`, the next is on its way from memory.
-            const cell *ahead = b.layout == PACKED && pass < 4 ? right + stored * (PANEL + pass * PANEL / 4) : right;
+            const cell *ahead = next && pass < 4 ? next + stored * pass * PANEL / 4 : right;
             some = (rows - row + passes - pass - 1) / (passes - pass);  // evenly, since few rows leave the units idle
             tile(c + row * stride, stride, add, some, left + row * down, down, across, right, count, ahead, halved);
         }

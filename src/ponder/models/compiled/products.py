@@ -20,6 +20,12 @@ def suits(weight: Tensor) -> bool:
     return best and not any(side % PANEL for side in weight.shape) and library.suits(like, "products")
 
 
+def beats_blas(weight: Tensor) -> bool:
+    """For many rows too. In float32 that is so on AMD's AVX-512, which MKL leaves unused."""
+    amd = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return (amd or weight.dtype == torch.bfloat16) and suits(weight)
+
+
 def halves(weight: Tensor) -> bool:
     """Whether it is packed in half the room of its `arithmetic`. Training changes all rows or none, so a few tell."""
     return emulates(weight) or _exact_rows(weight[:PANEL]) > 0
@@ -106,13 +112,19 @@ torch.library.impl("ponder::linear", "cpu", _unpacked)
 OPERATOR = torch.ops.ponder.linear.default
 
 
+def _master(weight: Tensor) -> Tensor | None:
+    """A float32 weight is its own, once autograd has given it a gradient."""
+    own = weight.dtype == torch.float32 and weight.is_leaf and weight.grad is not None and weight.grad.is_contiguous()
+    return weight if own else getattr(weight, "master", None)
+
+
 class _Linear(torch.autograd.Function):
-    """If the weight has a float32 `master`, the product itself adds the gradient to that one's, never rounded."""
+    """If the weight has a float32 master, the product itself adds the gradient to that one's, never rounded."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.master = getattr(weight, "master", None)
+        ctx.weight = weight  # as it is: the saved one may be a copy
         y: Tensor = OPERATOR(x, weight, bias)
         return y
 
@@ -125,10 +137,11 @@ class _Linear(torch.autograd.Function):
         for_x = _product(above, turned, None) if ctx.needs_input_grad[0] else None
         total = None
         if x is not None:
-            if (total := getattr(ctx.master, "grad", None)) is None:
+            master = _master(ctx.weight)
+            if (total := getattr(master, "grad", None)) is None:
                 total = torch.zeros(outputs, inputs, dtype=torch.float32)
             factors = _pack(flat, DEPTH_FIRST), _pack(x.reshape(-1, inputs), DEPTH_FIRST)
             call("products.add_outer", x.dtype, total, *factors, outputs, inputs, len(flat))
-            if ctx.master is not None:
-                ctx.master.grad, total = total, None
+            if master is not None:
+                master.grad, total = total, None
         return for_x, total, flat.sum(0) if ctx.needs_input_grad[2] else None
