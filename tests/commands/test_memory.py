@@ -134,7 +134,7 @@ def test_sizes_given_by_hand_win_with_a_warning(grpo, free, caplog):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_adapter_on_experts_trains_in_little_memory_and_merges(grpo, free, dtype, tmp_path):
-    # peft keeps a copy of the experts for the backward pass, which costs the same for any number of tokens.
+    # peft changes the product of the router's adapter in place, which rules `cheap` out.
     base = tiny.save(tmp_path / "base", "experts", num_experts=64)
     free(20 * MB)
     config = grpo("first", model=base, lora=4, steps=1, dtype=dtype, recompute="cheap")

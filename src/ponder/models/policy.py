@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, fused, linear, probe, shortcuts, stacks
+from ponder.models import adapters, attention, experts, fused, linear, probe, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain, nibbles
 from ponder.models.device import emulates
@@ -54,6 +54,7 @@ class Policy:
         if not self.fallback:
             self._unfused = self.speed_up("layers", fused.layers(self.core))
         self.speed_up("norms", shortcuts.fused_norms(self.core))
+        self.speed_up("experts' adapters", experts.adapted(self.core))
         if not emulates(self.core.get_input_embeddings().weight):
             self.speed_up("adapters", shortcuts.fused_adapters(self.core))
 

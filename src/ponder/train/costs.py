@@ -42,7 +42,7 @@ class Costs:
 
 
 def can_recompute_cheaply(policy: Policy) -> bool:
-    """Not if the model changes a product in place, as peft does for a mixture of experts."""
+    """Not if the model changes a product in place, as peft does for the router of a mixture of experts."""
     try:
         with recomputing(policy.model, "cheap"):
             policy.reached([0, 1, 2, 3])
