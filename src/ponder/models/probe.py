@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class Sample:
         """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
         step = 1 + torch.finfo(model.dtype).eps
         with model.get_input_embeddings().register_forward_hook(lambda module, inputs, embedded: embedded * step):
-            return max(map(_difference, self._stock(model), self.logits))
+            return fmean(map(_difference, self._stock(model), self.logits))
 
     @torch.no_grad()
     def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], tolerance: float) -> str | None:
