@@ -182,10 +182,10 @@ def test_a_function_that_wants_messages_is_told_why_it_got_strings():
 
 
 @pytest.mark.parametrize(
-    "use", [lambda text: text.lower(), str.split, set, functools.partial(re.search, "a"), "".__add__]
+    "use", [lambda c: c.lower(), lambda c: c + "a", lambda c: c["content"], lambda c: re.search("a", c), str.split, set]
 )
 def test_a_function_that_wants_strings_is_told_where_the_text_is(use):
-    with pytest.raises(PonderError, match=r"completion\[0\]\['content'\]"):
+    with pytest.raises(PonderError, match=r"its text in \[0\]\['content'\]"):
         Rewards([lambda completions, **_: [len(use(each)) for each in completions]]).score([reply()])
 
 

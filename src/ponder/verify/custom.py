@@ -173,8 +173,9 @@ def _advice(error: Exception, kwargs: Mapping[str, Any]) -> str:
         return ". Add **kwargs to its parameters. If it makes a reward function, call it in a file and name the result."
     if "string indices" in str(error) and isinstance(kwargs["completions"][0], str):
         return ". Completions are strings here. For messages, use a chat format and no text column named 'prompt'."
-    if re.search(r"\b(list|dict)['\"]", str(error)) and not isinstance(kwargs["completions"][0], str):
-        return ". Completions are lists of messages here, as in TRL: the text of one is completion[0]['content']."
     if isinstance(error, KeyError) or (isinstance(error, TypeError) and "required" in str(error)):
         return f". It is called with: {', '.join(kwargs)}."
+    mistyped = isinstance(error, TypeError | AttributeError)
+    if mistyped and re.search(r"\b(list|dict)\b", str(error)) and not isinstance(kwargs["completions"][0], str):
+        return ". If that is a completion: as in TRL, each is a list of messages, with its text in [0]['content']."
     return ""
