@@ -32,6 +32,7 @@ TRAINING = {
     ),
     "sft": ("sft", SFT | {"model": "qwen2", "batch_tokens": 40, "recompute": "cheap"}),
     "sft-lora": ("sft", SFT | {"lora": 4}),
+    "expert-lora": ("sft", SFT | {"lora": 4, "model": "experts"}),
     "one-trace": ("sft", SFT | {"batch_size": 1, "model": "hybrid", "freeze_embeddings": True}),
 }
 WAYS = ["replicated", "sharded"]

@@ -68,7 +68,7 @@ class Running(Settings):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. [default: the best there is]"""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The weights' precision. [default: bfloat16 where the processor has it, else float32]"""
+    """The weights' precision. [default: bfloat16 if the processor and the model suit it, else float32]"""
     quantize: bool = False
     """Hold the model's linear layers in 4 bits. Training then needs --lora (QLoRA)."""
     memory: Size | None = None
@@ -305,7 +305,7 @@ class RunSettings(Settings):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. [default: the best there is]"""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The weights' precision. [default: bfloat16 where the processor has it, else float32]"""
+    """The weights' precision. [default: bfloat16 if the processor and the model suit it, else float32]"""
 
 
 class ExportSettings(Settings):
@@ -331,4 +331,4 @@ class DemoSettings(Settings):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. [default: the best there is]"""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The weights' precision. [default: bfloat16 where the processor has it, else float32]"""
+    """The weights' precision. [default: bfloat16 if the processor and the model suit it, else float32]"""
