@@ -4,6 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ponder.models import quantized
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
 
@@ -101,6 +102,15 @@ def save(folder, name="llama", template=TEMPLATE, **changes):
     model(name, **changes).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def save_in_4_bits(folder, dtype=torch.float32):
+    """Returns the folder of the model that it was made from."""
+    whole = save(folder / "whole", hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.1)
+    options = quantized.loading_options(torch.device("cpu"), dtype)
+    AutoModelForCausalLM.from_pretrained(whole, dtype=dtype, **options).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return whole
 
 
 def stock_log_probs(stock, prompt, completion, temperature=1.0):

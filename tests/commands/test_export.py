@@ -3,12 +3,14 @@ import weakref
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import ponder
 from ponder import PonderError
 from ponder.models import exporting
+from ponder.models.load import load_policy
 
 HERE = {"device": "cpu", "dtype": "float32", "max_tokens": 40}
 
@@ -37,6 +39,19 @@ def test_it_keeps_the_fine_tuning_the_system_message_and_the_stop_token(adapted,
     assert summary["largest_difference"] < 1e-3
     assert Path(summary["out"], "adapter_config.json").exists() == adapter
     assert says(summary["out"], "1+3?") == '<s>Say "1" <b><end><u>1+3?<end><a><think>3 2</think>#### 1<end>'
+
+
+def test_a_base_that_is_stored_in_4_bits_needs_an_adapter_and_is_widened_to_take_it(sums, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.save_in_4_bits(base := tmp_path / "base")
+    settings = {"model": base, "data": sums, "out": tmp_path / "run", "steps": 5, "lr": 1e-2, **HERE}
+    with pytest.raises(PonderError, match=r"cannot learn\. Add --lora"):
+        ponder.sft(**settings)
+    ponder.sft(**settings, lora=4)
+    trained = load_policy(str(tmp_path / "run"), torch.device("cpu")).sample
+    exported, ids = AutoModelForCausalLM.from_pretrained(ponder.export(run=tmp_path / "run")["out"]), trained.sequences
+    assert not hasattr(exported.config, "quantization_config")
+    torch.testing.assert_close(exported(torch.tensor(ids[:1])).logits[0], trained.logits[0], atol=1e-4, rtol=0)
 
 
 def test_an_export_that_lost_its_fine_tuning_is_not_kept(adapted, monkeypatch):

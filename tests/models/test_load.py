@@ -17,7 +17,6 @@ from transformers.integrations import hub_kernels
 from ponder import PonderError
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
-from ponder.models import quantized
 from ponder.models.device import choose_device
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
@@ -153,10 +152,7 @@ def test_a_file_of_another_precision_is_never_mapped(dtype, mapped, tiny_model):
 @pytest.mark.parametrize(("dtype", "quantize"), [("float32", False), ("bfloat16", True)])
 def test_a_4_bit_checkpoint_runs_at_the_precision_asked_for(stored, dtype, quantize, tmp_path, caplog):
     pytest.importorskip("bitsandbytes")
-    whole = tiny.save(tmp_path / "whole", hidden_size=64, intermediate_size=64, head_dim=16, initializer_range=0.1)
-    options = quantized.loading_options(CPU, stored)
-    transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=stored, **options).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+    whole = tiny.save_in_4_bits(tmp_path, stored)
     policy = load_policy(str(tmp_path), CPU, dtype, lora=4, quantize=quantize)
     assert {weight.dtype for weight in policy.model.parameters()} == {torch.uint8, getattr(torch, dtype)}
     assert not caplog.text

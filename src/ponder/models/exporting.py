@@ -25,7 +25,8 @@ TOLERANCE = {"float32": 1e-5, "bfloat16": 0.02}
 def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: torch.device, *, adapter: bool) -> Row:
     """How far the reloaded model's next-token distributions are from the run's own."""
     delimiters = tuple(config.get("delimiters", DELIMITERS))
-    policy = load_policy(str(source), device, dtype, system=config.get("system"), delimiters=delimiters)
+    system = config.get("system")
+    policy = load_policy(str(source), device, dtype, system=system, widen=not adapter, delimiters=delimiters)
     prompt, stop_ids = policy.chat.prompt(QUESTION), policy.chat.stop_ids
     tokens = prompt + policy.chat.completion(QUESTION, REPLY)
     with torch.no_grad():

@@ -43,13 +43,14 @@ def load_policy(
     lora: int | None = None,
     freeze_embeddings: bool = False,
     quantize: bool = False,
+    widen: bool = False,
     seed: int = 0,
     delimiters: tuple[str, str] = DELIMITERS,
     admit: Callable[[Any], None] = lambda skeleton: None,
 ) -> Policy:
     """With `lora` a rank, an adapter trains: the source's own, or else a new one. With 0, all weights do.
 
-    `admit` sees the model without its weights, and may refuse it.
+    `widen` undoes a checkpoint's quantisation. `admit` sees the model without its weights, and may refuse it.
     """
     transformers.logging.disable_progress_bar()
     source = locate(name)
@@ -58,7 +59,7 @@ def load_policy(
     memory.tune_allocator(device)
     try:
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
-            model, tokenizer = _read(source, device, options, admit)
+            model, tokenizer = _read(source, device, options, admit, widen)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise PonderError(
@@ -102,7 +103,9 @@ def _unmapped() -> AbstractContextManager[object]:
     return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
 
 
-def _read(source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None]) -> tuple[Any, Any]:
+def _read(
+    source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
+) -> tuple[Any, Any]:
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
@@ -124,6 +127,8 @@ def _read(source: str, device: torch.device, options: dict[str, Any], admit: Cal
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
         quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
+        if widen and quantized.stored_as(config) in quantized.FROM_PACKAGES:
+            quantized.widen(model, options["dtype"])
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if not tokenizer("a", add_special_tokens=False).input_ids:
             raise ValueError("its tokenizer files are missing.")
@@ -134,7 +139,7 @@ def _read(source: str, device: torch.device, options: dict[str, Any], admit: Cal
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, device, options, admit)
+    base, tokenizer = _read(base_name, device, options, admit, widen)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):

@@ -84,6 +84,15 @@ def finish_loading(model: Any, method: str | None, dtype: torch.dtype) -> None:
                 layer.compute_dtype = dtype
 
 
+def widen(model: Any, dtype: torch.dtype) -> None:
+    try:
+        model.dequantize(dtype)
+    except NotImplementedError:
+        raise PonderError(
+            f"Nothing can be merged into weights in {model.name_or_path}'s format. Give --adapter."
+        ) from None
+
+
 def keep_trainable(model: Any) -> None:
     """On some CPUs a layer would repack itself at its first use, in a form that has no backward pass."""
     for module in model.modules():
