@@ -16,6 +16,16 @@ def test_filters_match_transformers(top_k, top_p):
     torch.testing.assert_close(log_probs(logits, Sampling(1, 0.6, top_p, top_k)), expected.log_softmax(-1))
 
 
+@pytest.mark.parametrize("top_k", [0, 256, 257, 5000])
+@pytest.mark.parametrize("top_p", [0.3, 0.95, 0.9999])
+def test_so_do_sharp_and_flat_rows_of_a_large_vocabulary(top_k, top_p):
+    logits = torch.randn(40, 9000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    logits = logits * torch.logspace(-2, 1.5, 40)[:, None] - 800
+    logits[::3, 100:200] = -torch.inf
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 9000)(None, logits))
+    torch.testing.assert_close(log_probs(logits, Sampling(1, 1, top_p, top_k)), expected.log_softmax(-1))
+
+
 def test_a_drawn_token_is_never_filtered_out():
     values = log_probs(torch.tensor([[3.0, 2.0, 1.0]]), Sampling(1, top_k=1), keep=torch.tensor([2]))
     assert values.isfinite().tolist() == [[True, False, True]]

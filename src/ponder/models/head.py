@@ -57,15 +57,26 @@ def log_probs(logits: Tensor, sampling: Sampling, keep: Tensor | None = None) ->
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     if sampling.top_k or sampling.top_p < 1:
-        top = logits.detach().topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1])).values
-        if sampling.top_p < 1:
-            kept = (top.softmax(-1).cumsum(-1)[:, :-1] < sampling.top_p).sum(-1, keepdim=True)
-            top = top.gather(-1, kept)
-        dropped = logits < top[:, -1:]
+        top = _largest(logits.detach(), sampling.top_k) if sampling.top_k else logits.detach()
+        dropped = logits < (_edge(top, sampling.top_p) if sampling.top_p < 1 else top[:, -1:])
         if keep is not None:
             dropped.scatter_(-1, keep[:, None], False)
         logits = logits.masked_fill(dropped, -torch.inf)
     return logits.log_softmax(-1)
+
+
+def _largest(logits: Tensor, count: int) -> Tensor:
+    return logits.topk(min(count, logits.shape[-1])).values
+
+
+def _edge(logits: Tensor, share: float, count: int = 256) -> Tensor:
+    """The least of the fewest logits that hold this share of the probability. Most rows need only a few sorted."""
+    top = _largest(logits, count)
+    place = ((top - top[:, :1]).exp().cumsum(-1) * logits.softmax(-1).amax(-1, True) < share).sum(-1, True)
+    edge = top.gather(-1, place.clamp(max=top.shape[-1] - 1))
+    if count < logits.shape[-1] and len(flat := (place[:, 0] == count).nonzero()[:, 0]):
+        edge[flat] = _edge(logits[flat], share, 16 * count)
+    return edge
 
 
 class _Chosen(torch.autograd.Function):
