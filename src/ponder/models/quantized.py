@@ -88,9 +88,8 @@ def widen(model: Any, dtype: torch.dtype) -> None:
     try:
         model.dequantize(dtype)
     except NotImplementedError:
-        raise PonderError(
-            f"Nothing can be merged into weights in {model.name_or_path}'s format. Give --adapter."
-        ) from None
+        raise PonderError("An adapter cannot be merged into this base's quantised format. Give --adapter.") from None
+    model._weight_conversions = None  # transformers 5.17 would try to undo the quantised ones as it saves
 
 
 def keep_trainable(model: Any) -> None:
