@@ -56,7 +56,7 @@ def test_no_copy_of_the_experts_is_kept():
 def test_in_bfloat16_an_adapter_below_the_weights_resolution_still_counts():
     adapted = model(rank=8).bfloat16().to(DEVICE)
     wrapper = adapted.get_base_model().model.layers[0].mlp.experts
-    # Two inner units are alike and their outputs cancel, so that only the adapter is left.
+    # The inner units are all alike and cancel in pairs, so that only the adapter is left.
     with torch.no_grad():
         for name, weight in wrapper.named_parameters():
             weight.fill_(2**-10 if "lora_B" in name else 0.25)

@@ -30,7 +30,7 @@ class Footprint:
         linear = [each.weight for each in skeleton.modules() if isinstance(each, kinds) and each is not head]
         width, count = _width(settings), skeleton.num_parameters()
         weights, trained = count * width, [weight.numel() for weight in skeleton.parameters()]
-        if quantized.stored_as(skeleton.config) in quantized.FROM_PACKAGES:
+        if quantized.stays_quantised(skeleton.config):
             weights = count * quantized.BYTES_PER_WEIGHT
         elif settings.quantize:
             weights -= sum(weight.numel() for weight in linear) * (width - quantized.BYTES_PER_WEIGHT)

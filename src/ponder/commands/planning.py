@@ -29,8 +29,7 @@ SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
 
 def admit(settings: Running, skeleton: Any) -> None:
     """Refuse a job from the model's config alone, before its weights are read."""
-    frozen = quantized.stored_as(skeleton.config) in quantized.FROM_PACKAGES
-    if frozen and isinstance(settings, Training) and not settings.lora:
+    if quantized.stays_quantised(skeleton.config) and isinstance(settings, Training) and not settings.lora:
         raise PonderError("This model's weights are stored quantised, and so cannot learn. Add --lora.")
     gc.collect()  # a model that an earlier job left behind
     taken = memory.used(choose_device(settings.device))

@@ -35,14 +35,15 @@ def _reinforce(settings: GrpoSettings, rewards: Routed) -> Row:
     settings = setup.for_device(settings)
     problems, held_out = separate(settings, problems, held_out, a_fifth)
     with open_run(settings.out, "grpo", settings) as folder, setup.within_memory(settings):
-        settings, policy = setup.load(settings, folder.config())
+        earlier = folder.config()
+        settings, policy = setup.load(settings, earlier)
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         assert settings.max_tokens
         value_model = setup.load_as(settings) if settings.baseline == "value" else None
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
         longest_prompt = max(len(each.prompt) for each in prompted)
-        settings, engine = setup.start_engine(settings, policy, folder.config(), longest, longest_prompt)
+        settings, engine = setup.start_engine(settings, policy, earlier, longest, longest_prompt)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, score, largest)
@@ -67,14 +68,13 @@ def sft(settings: SftSettings) -> Row:
     require_sandbox(held_out)
     problems = problems if settings.include_wrong else worth_learning(problems)
     with open_run(settings.out, "sft", settings) as folder, setup.within_memory(settings):
-        settings, policy = setup.load(settings, folder.config())
+        earlier = folder.config()
+        settings, policy = setup.load(settings, earlier)
         examples = Traces(policy, problems, settings.max_length, settings.trace_format)
         # A student that learns to think at length must not be marked down for being cut off.
         room = (policy.context or 2 * examples.long_reply) * 3 // 4
         settings = setup.fill(settings, max_tokens=max(setup.usual_reply(policy), min(examples.long_reply, room)))
-        settings, engine = setup.start_engine(
-            settings, policy, folder.config(), examples.longest, examples.longest_prompt
-        )
+        settings, engine = setup.start_engine(settings, policy, earlier, examples.longest, examples.longest_prompt)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-5))
         evaluate = setup.evaluation(settings, engine, held_out, Rewards().score)
         method = Sft(settings, setup.learner(settings, policy), examples)

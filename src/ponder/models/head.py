@@ -72,7 +72,8 @@ def _largest(logits: Tensor, count: int) -> Tensor:
 def _edge(logits: Tensor, share: float, count: int = 256) -> Tensor:
     """The least of the fewest logits that hold this share of the probability. Most rows need only a few sorted."""
     top = _largest(logits, count)
-    place = ((top - top[:, :1]).exp().cumsum(-1) * logits.softmax(-1).amax(-1, True) < share).sum(-1, True)
+    held = (top - top[:, :1]).exp().cumsum(-1) * logits.softmax(-1).amax(-1, True)
+    place = (held < share).sum(-1, True)
     edge = top.gather(-1, place.clamp(max=top.shape[-1] - 1))
     if count < logits.shape[-1] and len(flat := (place[:, 0] == count).nonzero()[:, 0]):
         edge[flat] = _edge(logits[flat], share, 16 * count)

@@ -110,30 +110,7 @@ def _read(
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
     if not (adapter_config := find("adapter_config.json")):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        quantize, options = "quantization_config" in options, quantized.stored_options(config, options)
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
-        admit(skeleton)
-        # Experts are stored apart, and stacked as they load.
-        experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
-        if quantize and experts > 0.1:
-            log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
-        converted = experts or "quantization_config" in options or skeleton.dtype != options["dtype"]
-        with _unmapped() if converted and device.type == "cpu" else nullcontext():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
-        model, report = loaded
-        model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not quantized.stored_as(config)
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-        quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
-        if widen and quantized.stored_as(config) in quantized.FROM_PACKAGES:
-            quantized.widen(model, options["dtype"])
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if not tokenizer("a", add_special_tokens=False).input_ids:
-            raise ValueError("its tokenizer files are missing.")
-        return model, tokenizer
-
+        return _read_base(source, device, options, admit, widen)
     if not find("adapter_model.safetensors"):
         raise ValueError("it has no adapter_model.safetensors.")
     base_name = adapters.base_name(adapter_config)
@@ -145,3 +122,31 @@ def _read(
     if find("generation_config.json"):
         base.generation_config = GenerationConfig.from_pretrained(source)
     return adapters.attach(base, source, find(adapters.BASE_FILE)), tokenizer
+
+
+def _read_base(
+    source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
+) -> tuple[Any, Any]:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    quantize, options = "quantization_config" in options, quantized.stored_options(config, options)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
+    admit(skeleton)
+    # Experts are stored apart, and stacked as they load.
+    experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
+    if quantize and experts > 0.1:
+        log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
+    converted = experts or "quantization_config" in options or skeleton.dtype != options["dtype"]
+    with _unmapped() if converted and device.type == "cpu" else nullcontext():
+        loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
+    model, report = loaded
+    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not quantized.stored_as(config)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
+    quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
+    if widen and quantized.stays_quantised(config):
+        quantized.widen(model, options["dtype"])
+    tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer("a", add_special_tokens=False).input_ids:
+        raise ValueError("its tokenizer files are missing.")
+    return model, tokenizer

@@ -52,6 +52,11 @@ def stored_as(config: Any) -> str | None:
     return None
 
 
+def stays_quantised(config: Any) -> bool:
+    """Whether a checkpoint runs in its stored format. The other quantised ones are widened as they load."""
+    return stored_as(config) in FROM_PACKAGES
+
+
 def stored_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Left alone, transformers would run most quantised formats on kernels from the Hub."""
     if not (method := stored_as(config)):

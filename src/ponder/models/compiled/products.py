@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ponder.models.compiled import library
 from ponder.models.compiled.library import Call, bind, call
-from ponder.models.device import arithmetic, emulates
+from ponder.models.device import arithmetic, emulates, has_bfloat16
 
 PANEL = 64
 PACKED, DEPTH_LAST, DEPTH_FIRST = range(3)
@@ -22,7 +22,7 @@ def suits(weight: Tensor) -> bool:
 
 def beats_blas(weight: Tensor) -> bool:
     """For many rows too. In float32 that is so on AMD's AVX-512, which MKL leaves unused."""
-    amd = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    amd = has_bfloat16(weight.device) and not torch.cpu._is_amx_tile_supported()
     return (amd or weight.dtype == torch.bfloat16) and suits(weight)
 
 
