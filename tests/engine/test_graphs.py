@@ -157,6 +157,16 @@ def test_an_adapted_layer_takes_eight_products_and_follows_an_update(monkeypatch
 
 
 @interpreted
+def test_a_graph_that_would_miss_an_update_is_caught_while_the_adapter_is_zero(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)
+    monkeypatch.setattr(Graphs, "refresh", lambda self: None)
+    ours = adapters.add(tiny.model("qwen2", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), 4, 0)
+    stacks.lay_out(ours.get_base_model(), torch.device("cpu"))
+    assert decoders.graphed(Policy(ours, ChatFormat(tiny.tokenizer())), Tape(monkeypatch).record) is PooledDecoder
+    assert "graphed logits differ" in caplog.text
+
+
+@interpreted
 def test_steps_are_recorded_again_once_the_weights_have_moved(monkeypatch):
     monkeypatch.setattr(kernels, "PROGRAMS", 1)
     policy, tape = tiny.policy(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), Tape(monkeypatch)

@@ -69,7 +69,7 @@ def graphed(policy: Policy, record: Record) -> DecoderKind:
     kind = partial(GraphedDecoder, graphs=Graphs(policy, record))
     run, plain = (partial(_decode, policy, each) for each in (kind, PooledDecoder))
     length = min(policy.context or LONG, LONG)
-    if reason := policy.sample.fault("graphed", run) or policy.sample.fault_at_length("graphed", run, plain, length):
+    if reason := policy.sample.fault("graphed", run) or policy.sample.fault_beside("graphed", run, plain, length):
         log.warning("Sampling runs without CUDA graphs, which is slower: %s.", reason)
         return PooledDecoder
     return kind
@@ -81,7 +81,7 @@ def packs_exactly(policy: Policy, kind: DecoderKind, pack: Callable[[], Forwards
             return _decode(policy, kind, sequences)
 
     # The weights may have been trained since the stock logits were taken.
-    if reason := policy.sample.fault_at_length("packed", decode, partial(_decode, policy, kind), 8):
+    if reason := policy.sample.fault_beside("packed", decode, partial(_decode, policy, kind)):
         log.warning("Sampling runs without packed weights, which is slower: %s.", reason)
     return not reason
 

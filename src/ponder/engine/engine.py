@@ -18,7 +18,7 @@ from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
-from ponder.models import linear, memory, sizes
+from ponder.models import adapters, linear, memory, sizes
 from ponder.models.attention import working_dtype
 from ponder.models.device import fetch
 from ponder.models.head import log_probs
@@ -129,6 +129,8 @@ class Engine:
         pack = cache(self.policy.packed)
         if self._packs_exactly is None:
             self._packs_exactly = packs_exactly(self.policy, self.decoder_kind, pack)
+            if adapters.is_adapted(self.policy.model):
+                pack.cache_clear()  # that copy has the check's own adapter
         return pack() if self._packs_exactly else {}
 
     def draw(

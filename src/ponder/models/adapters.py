@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from torch import Tensor
 from ponder.core.errors import PonderError
 from ponder.core.seeds import derive_seed
 from ponder.models import quantized
+from ponder.models.recompute import layers
 from ponder.models.rounding import round_into
 
 BASE_FILE = "base_fingerprint.txt"
+EXAGGERATION = 1.5  # of scale·B, as a gain: it moves logits by a few times the tolerance of the start-up checks
 
 
 def fingerprint(weights: Iterable[Tensor]) -> str:
@@ -82,12 +85,25 @@ def cast(model: Any, dtype: torch.dtype) -> None:
             weight.data = weight.data.to(dtype)
 
 
+@contextmanager
+def exaggerated(model: Any) -> Iterator[None]:
+    """For checks, which a new adapter would pass on any path. Only the last layer's, so that rounding stays small."""
+    generator = torch.Generator().manual_seed(0)
+    last: list[Any] = [each for layer in layers(model)[-1:] for each in layer.modules()]
+    with ExitStack() as undo:
+        for layer in (each for each in last if "default" in getattr(each, "lora_B", ())):
+            up, size = layer.lora_B.default.weight.data, layer.scaling["default"] * layer.r["default"] ** 0.5
+            undo.callback(up.copy_, up.clone())
+            up.copy_(torch.randn(up.shape, generator=generator) * EXAGGERATION / size)
+        yield
+
+
 def merge(model: Any) -> Any:
     """The base with the adapter added in, a layer at a time in float32, so that a small adapter is not lost."""
     from peft.tuners.lora import LoraLayer
 
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
-    for layer in layers:
+    adapted: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in adapted:
         weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight  # experts, or not
         if weight.dtype == torch.bfloat16:
             narrow, weight.data = weight.data, weight.data.float()

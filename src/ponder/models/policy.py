@@ -54,9 +54,9 @@ class Policy:
         if not self.fallback:
             self._unfused = self.speed_up("layers", fused.layers(self.core))
         self.speed_up("norms", shortcuts.fused_norms(self.core))
-        self.speed_up("experts' adapters", experts.adapted(self.core))
+        self.speed_up("experts' adapters", experts.adapted(self.core), of_adapters=True)
         if not emulates(self.core.get_input_embeddings().weight):
-            self.speed_up("adapters", shortcuts.fused_adapters(self.core))
+            self.speed_up("adapters", shortcuts.fused_adapters(self.core), of_adapters=True)
 
     @property
     def context(self) -> int | None:
@@ -70,14 +70,13 @@ class Policy:
         shortcuts.replace(self._unfused)
         self._unfused = {}
 
-    def speed_up(self, what: str, forwards: shortcuts.Forwards) -> shortcuts.Forwards:
+    def speed_up(self, what: str, forwards: shortcuts.Forwards, *, of_adapters: bool = False) -> shortcuts.Forwards:
         """Use these forward functions from now on, if the logits stay the stock model's. Returns those replaced."""
-        before = shortcuts.replace(forwards)
-        if forwards and (reason := self.sample.fault("fused", self._packed_logits)):
+        check = partial(self.sample.fault_beside, checked=self._packed_logits) if of_adapters else self.sample.fault
+        if forwards and (reason := check("fused", shortcuts.replaced(forwards)(self._packed_logits))):
             log.warning("The %s run unfused, which is slower: %s.", what, reason)
-            shortcuts.replace(before)
             return {}
-        return before
+        return shortcuts.replace(forwards)
 
     def packed(self) -> shortcuts.Forwards:
         """For sampling on a CPU, from the weights as they are now."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
+from ponder.models import adapters
 
 Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
@@ -37,17 +38,17 @@ class Sample:
 
     @torch.no_grad()
     def __init__(self, model: Any) -> None:
-        rng = random.Random(0)
+        self.model, rng = model, random.Random(0)
         vocabulary = self.vocabulary = min(len(model.get_input_embeddings().weight), 1000)
         a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
         self.sequences = [a + b, a + c, d]
         try:
-            self.logits = self._stock(model)
+            self.logits = self._stock()
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             raise PonderError(f"transformers cannot run this model, or not with --lora: {error}") from error
         self.tolerance = FULL_TOLERANCE
         if torch.finfo(model.dtype).bits < 32:
-            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(model)), MOST_TOLERANCE)
+            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding()), MOST_TOLERANCE)
         if _difference(self.logits[0][: len(a)], self.logits[1][: len(a)]) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
@@ -60,20 +61,21 @@ class Sample:
         tolerance = min(self.tolerance, LEAST_TOLERANCE)
         return self._fault("chunked", lambda: [(run(self.sequences[0]), self.logits[0])], tolerance)
 
-    def fault_at_length(self, path: str, run: Run, checked: Run, length: int) -> str | None:
-        """The same on one sequence of any length, against a path that has been checked."""
+    def fault_beside(self, path: str, run: Run, checked: Run, length: int = 8) -> str | None:
+        """The same against a path that has been checked: at any length, and with an adapter that matters."""
         long = [random.Random(0).choices(range(self.vocabulary // 2, self.vocabulary), k=length)]
-        return self._fault(path, lambda: zip(run(long), checked(long), strict=True), self.tolerance)
+        with adapters.exaggerated(self.model):
+            return self._fault(path, lambda: zip(run(long), checked(long), strict=True), self.tolerance)
 
-    def _stock(self, model: Any) -> list[Tensor]:
-        inputs = [torch.tensor([sequence], device=model.device) for sequence in self.sequences]
-        return [model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+    def _stock(self) -> list[Tensor]:
+        inputs = [torch.tensor([sequence], device=self.model.device) for sequence in self.sequences]
+        return [self.model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
 
-    def _rounding(self, model: Any) -> float:
+    def _rounding(self) -> float:
         """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
-        step = 1 + torch.finfo(model.dtype).eps
-        with model.get_input_embeddings().register_forward_hook(lambda module, inputs, embedded: embedded * step):
-            return fmean(map(_difference, self._stock(model), self.logits))
+        step = 1 + torch.finfo(self.model.dtype).eps
+        with self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, out: out * step):
+            return fmean(map(_difference, self._stock(), self.logits))
 
     @torch.no_grad()
     def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], tolerance: float) -> str | None:
