@@ -12,7 +12,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from runs import REWARDS, SMALL, checkpoint, outcome, rows
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import Qwen2Config
+from transformers import MambaConfig, MambaForCausalLM, Qwen2Config
 
 import ponder
 from ponder.commands import planning
@@ -218,12 +218,23 @@ def test_measuring_takes_no_room_for_what_it_counts():
     assert memory.kept_by(work) == 21 * 400
 
 
-@pytest.mark.parametrize("name", ["llama", "learned-positions"])
+@pytest.mark.parametrize("name", ["llama", "learned-positions", "experts", "sliding-experts", "sinks"])
 def test_an_adapter_is_foreseen_from_the_shapes(name, tmp_path):
     settings = SftSettings(model="m", data="d", out="o", lora=4, dtype="float32")
     loaded = load_policy(tiny.save(tmp_path, name), torch.device("cpu"), lora=4).model
-    foreseen, found = Footprint.expected(settings, tiny.model(name)), Footprint.loaded(settings, loaded)
+    with torch.device("meta"):
+        skeleton = tiny.model(name)
+    foreseen, found = Footprint.expected(settings, skeleton), Footprint.loaded(settings, loaded)
     assert (foreseen.weights, foreseen.trained) == (found.weights, found.trained)
+
+
+def test_a_model_that_peft_cannot_adapt_is_refused_for_its_size_and_not_sent_to_lora(free):
+    with torch.device("meta"):
+        skeleton = MambaForCausalLM(MambaConfig())
+    free(1000 * MB)
+    with pytest.raises(ponder.PonderError, match="needs at least") as refusal:
+        planning.admit(SftSettings(model="m", data="d", out="o", device="cpu"), skeleton)
+    assert "--lora" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -7,8 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ponder.core.settings import Running, Training
-from ponder.models import quantized
-from ponder.models.recompute import layers
+from ponder.models import adapters, quantized
+from ponder.models.sizes import layers
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Footprint:
         elif settings.quantize:
             weights -= sum(weight.numel() for weight in linear) * (width - quantized.BYTES_PER_WEIGHT)
         if isinstance(settings, Training) and settings.lora:
-            trained = [settings.lora * side for weight in linear for side in weight.shape]
+            trained = adapters.foreseen(skeleton, settings.lora)
             weights += sum(trained) * width
         elif isinstance(settings, Training) and settings.freeze_embeddings:
             frozen = {head.weight, skeleton.get_input_embeddings().weight}

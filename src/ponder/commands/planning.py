@@ -42,8 +42,9 @@ def admit(settings: Running, skeleton: Any) -> None:
     four_bits = {} if quantized.stored_as(skeleton.config) else {"quantize": True}
     for changes in (half, lora, lora | half, lora | half | four_bits):
         new = [name for name, value in changes.items() if getattr(settings, name) != value]
-        if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < max(allowed, 0.9 * needed):
-            cures[" ".join("--dtype bfloat16" if name == "dtype" else f"--{name}" for name in new)] = size
+        with suppress(PonderError):  # peft cannot adapt every model
+            if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < max(allowed, 0.9 * needed):
+                cures[" ".join("--dtype bfloat16" if name == "dtype" else f"--{name}" for name in new)] = size
     advice = [f"With {flags} it needs about {_gb(size)}." for flags, size in cures.items()]
     if isinstance(settings, Training) and not settings.quantize and settings.parallel != "replicated":
         enough = (

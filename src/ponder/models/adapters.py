@@ -4,6 +4,8 @@ import json
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,8 @@ from torch import Tensor
 from ponder.core.errors import PonderError
 from ponder.core.seeds import derive_seed
 from ponder.models import quantized
-from ponder.models.recompute import layers
 from ponder.models.rounding import round_into
+from ponder.models.sizes import layers
 
 BASE_FILE = "base_fingerprint.txt"
 EXAGGERATION = 1.5  # of scale·B, as a gain: it moves logits by a few times the tolerance of the start-up checks
@@ -40,14 +42,26 @@ def base_name(config_file: str) -> str:
 
 
 def add(base: Any, rank: int, seed: int) -> Any:
+    base.ponder_fingerprints = _fingerprints(base)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
+        return _adapted(base, rank)
+
+
+@lru_cache(1)
+def foreseen(skeleton: Any, rank: int) -> list[int]:
+    """The size of each weight that `add` would make. For experts, peft has rules for each family."""
+    with torch.device("meta"):
+        return [weight.numel() for weight in _adapted(deepcopy(skeleton), rank).parameters() if weight.requires_grad]
+
+
+def _adapted(base: Any, rank: int) -> Any:
     quantized.import_safely()  # before peft does
     from peft import LoraConfig, get_peft_model
 
-    base.ponder_fingerprints = _fingerprints(base)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft sets itself for GPT-2
-        torch.default_generator.manual_seed(derive_seed(seed, "adapter"))
         try:
             return get_peft_model(base, config)
         except ValueError as error:

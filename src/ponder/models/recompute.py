@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ponder.core.fields import Recompute
 from ponder.models.compiled import nibbles, products
 from ponder.models.shortcuts import replaced
+from ponder.models.sizes import layers
 
 _aten = torch.ops.aten
 COSTLY = [
@@ -24,10 +24,6 @@ COSTLY = [
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._flash_attention_forward.default,
 ]
-
-
-def layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def recomputing(model: nn.Module, level: Recompute) -> AbstractContextManager[None]:

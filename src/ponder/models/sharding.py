@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.models.policy import Policy
-from ponder.models.recompute import layers
+from ponder.models.sizes import layers
 
 
 class Sharded(Policy):

@@ -7,7 +7,7 @@ import torch
 from ponder.core.fields import Recompute
 from ponder.models import memory, sizes
 from ponder.models.policy import Policy
-from ponder.models.recompute import layers, recomputing
+from ponder.models.recompute import recomputing
 from ponder.models.tree_plan import most_extra_bytes
 from ponder.train.passes import HEAD_SHARE
 
@@ -29,7 +29,7 @@ class Costs:
         """Bytes for a batch of any size, and bytes for each of its tokens."""
         fixed, each = self.whole if level == "none" else self._kept(level)
         # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
-        share = 2 / max(len(layers(self.policy.model)), 1)
+        share = 2 / max(len(sizes.layers(self.policy.model)), 1)
         passing = max(self.policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, share * self.whole[1])
         return fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing
 
