@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import modeling_utils
 from transformers.integrations import hub_kernels
 
-from ponder import PonderError
+from ponder import PonderError, grpo
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
 from ponder.models.device import choose_device
@@ -99,11 +99,41 @@ def as_mxfp4(name, weight):
     return {f"{name}_blocks": blocks, f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 5)}, values.mT / 32
 
 
+def as_packed_int4(name, weight):
+    codes = torch.randint(16, weight.shape)
+    packed = (codes.view(len(codes), -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
+    stored = {"packed": packed, "scale": torch.full((len(codes), 1), 1 / 32), "shape": torch.tensor(codes.shape)}
+    return {f"{name}_{part}": value for part, value in stored.items()}, (codes - 8) / 32
+
+
+def as_int8(name, weight):
+    codes = torch.randint(-128, 128, weight.shape, dtype=torch.int8)
+    return {name: codes, f"{name}_scale": torch.full((len(codes), 1), 1 / 512)}, codes / 512
+
+
+def compressed(layout, bits, **inputs):
+    group = {"targets": ["Linear"], "weights": {"num_bits": bits, "strategy": "channel"}, **inputs}
+    rest = {"format": layout, "quantization_status": "compressed", "ignore": ["lm_head"]}
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": group}, **rest}
+
+
+ROUNDED_INPUTS = {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    ("family", "method", "ending", "quantise"),
-    [("llama", "fp8", "proj.weight", as_fp8), ("sinks", "mxfp4", "proj", as_mxfp4)],
+    ("family", "config", "ending", "quantise"),
+    [
+        ("llama", {"quant_method": "fp8"}, "proj.weight", as_fp8),
+        ("sinks", {"quant_method": "mxfp4"}, "proj", as_mxfp4),
+        ("qwen2", compressed("pack-quantized", 4), "proj.weight", as_packed_int4),
+        ("llama", compressed("int-quantized", 8, **ROUNDED_INPUTS), "proj.weight", as_int8),
+    ],
+    ids=["fp8", "mxfp4", "w4a16", "w8a8"],
 )
-def test_formats_that_would_need_such_a_kernel_are_widened(family, method, ending, quantise, tmp_path, fetched):
+def test_formats_with_no_installed_kernel_are_widened(family, config, ending, quantise, tmp_path, fetched):
+    if config["quant_method"] == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
     folder, stock = Path(tiny.save(tmp_path, family, intermediate_size=64)), tiny.model(family, intermediate_size=64)
     weights = load_file(folder / "model.safetensors")
     for name, weight in stock.state_dict().items():
@@ -112,7 +142,7 @@ def test_formats_that_would_need_such_a_kernel_are_widened(family, method, endin
             weights |= stored
             weight.copy_(meant)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    configure(folder, quantization_config={"quant_method": method})
+    configure(folder, quantization_config=config)
     skeletons, settings = [], EvalSettings(model="m", data="d", out="o", dtype="float32")
     policy = load_policy(str(folder), CPU, lora=0, admit=skeletons.append)
     assert Footprint.expected(settings, *skeletons) == Footprint.loaded(settings, policy.model)
@@ -121,6 +151,14 @@ def test_formats_that_would_need_such_a_kernel_are_widened(family, method, endin
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", use_kernels=False)
     torch.testing.assert_close(again.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert not fetched
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_format_with_no_backward_pass_is_not_trained(method, lora, folder, sums, tmp_path):
+    configure(folder, quantization_config={"quant_method": method, "bits": 4})
+    with pytest.raises(PonderError, match=f"stored as {method}, which can sample but not learn.*--lora --quantize"):
+        grpo(model=folder, data=sums, out=tmp_path / "run", lora=lora)
 
 
 @pytest.mark.parametrize("load", [load_policy, load_reward_model])

@@ -29,8 +29,8 @@ SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
 
 def admit(settings: Running, skeleton: Any) -> None:
     """Refuse a job from the model's config alone, before its weights are read."""
-    if quantized.stays_quantised(skeleton.config) and isinstance(settings, Training) and not settings.lora:
-        raise PonderError("This model's weights are stored quantised, and so cannot learn. Add --lora.")
+    if isinstance(settings, Training):
+        quantized.require_trainable(skeleton.config, lora=bool(settings.lora))
     gc.collect()  # a model that an earlier job left behind
     taken = memory.used(choose_device(settings.device))
     allowed, needed = _allowed(settings, taken), taken + _least(settings, skeleton)

@@ -3,17 +3,28 @@
 import importlib
 import logging
 import sys
+import warnings
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers.utils.quantization_config import (
+    BitsAndBytesConfig,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
 
 from ponder.core.errors import PonderError
 
 BYTES_PER_WEIGHT = 0.52  # 4 bits, and the scales
-WIDENED: dict[str, Any] = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
-FROM_PACKAGES = ("bitsandbytes", "gptq", "awq", "compressed-tensors")  # whose kernels the user has installed
+WIDENED: dict[str, Any] = {
+    "fp8": FineGrainedFP8Config,
+    "mxfp4": Mxfp4Config,
+    "compressed-tensors": CompressedTensorsConfig,
+}
+FORWARDS_ONLY = ("gptq", "awq")  # their fast kernels have no backward pass
+FROM_PACKAGES = ("bitsandbytes", *FORWARDS_ONLY)  # whose kernels the user has installed
 
 
 def import_safely() -> None:
@@ -57,6 +68,16 @@ def stays_quantised(config: Any) -> bool:
     return stored_as(config) in FROM_PACKAGES
 
 
+def require_trainable(config: Any, *, lora: bool) -> None:
+    if (method := stored_as(config)) in FORWARDS_ONLY:
+        raise PonderError(
+            f"This model's weights are stored as {method}, which can sample but not learn. Give the model that they "
+            "were made from: with --lora --quantize it takes about as little memory."
+        )
+    if stays_quantised(config) and not lora:
+        raise PonderError("This model's weights are stored quantised, and so cannot learn. Add --lora.")
+
+
 def stored_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Left alone, transformers would run most quantised formats on kernels from the Hub."""
     if not (method := stored_as(config)):
@@ -64,6 +85,7 @@ def stored_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     if "quantization_config" in options and method != "bitsandbytes":
         raise PonderError(f"This model's weights are quantised already, as {method}. Leave --quantize out.")
     if method in WIDENED:
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")  # which is how to ask for this
         return options | {"quantization_config": WIDENED[method](dequantize=True)}
     if method not in FROM_PACKAGES:
         raise ValueError(f"its weights are quantised as {method}. Give the model that they were made from.")
@@ -87,13 +109,21 @@ def finish_loading(model: Any, method: str | None, dtype: torch.dtype) -> None:
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):
                 layer.compute_dtype = dtype
+    elif method == "compressed-tensors":
+        _unwrap(model)
+
+
+def _unwrap(model: Any) -> None:
+    """transformers 5.17 widens the weights, but leaves layers that round their inputs and pass no gradient."""
+    for module in importlib.import_module("compressed_tensors.offload").remove_dispatch(model).modules():
+        if vars(module).pop("quantization_scheme", None):
+            vars(module).pop("forward", None)
+            module._parameters = {name: getattr(module, name, None) for name in ("weight", "bias")}
+    model.requires_grad_()
 
 
 def widen(model: Any, dtype: torch.dtype) -> None:
-    try:
-        model.dequantize(dtype)
-    except NotImplementedError:
-        raise PonderError("An adapter cannot be merged into this base's quantised format. Give --adapter.") from None
+    model.dequantize(dtype)
     model._weight_conversions = None  # transformers 5.17 would try to undo the quantised ones as it saves
 
 
