@@ -1,4 +1,4 @@
-"""The start-up checks of adapters' fast paths. A new adapter is zero, and must not hide a wrong one."""
+"""The start-up checks: rounding must not fail a right path, nor a new adapter hide a wrong one."""
 
 import copy
 
@@ -20,6 +20,21 @@ def policy(name="qwen2", dtype=torch.float32):
     model = adapters.add(tiny.model(name, dtype), 4, 0)
     adapters.cast(model, dtype)
     return Policy(model, ChatFormat(tiny.tokenizer(), eos=range(6, 26)))
+
+
+@pytest.mark.parametrize(
+    ("errors", "passes"),
+    [([0.5], True), ([2, 0.5], True), ([2, 1.2, 0.5], True), ([1.2] * 3, False), ([4], False), ([torch.nan], False)],
+)
+def test_only_a_near_miss_gets_another_draw(errors, passes):
+    sample, left = tiny.policy().sample, iter(errors)
+
+    def run(sequences):
+        *right, last = next(logits for each, logits in sample.draws if each == sequences)
+        return [*right, last * (1 + next(left) * sample.tolerance)]
+
+    assert (sample.fault("any", run) is None) == passes
+    assert not list(left)
 
 
 @in_both_precisions

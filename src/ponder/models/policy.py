@@ -175,8 +175,8 @@ class Policy:
         """The backbone and a head that together give the stock logits; failing that, the whole model."""
         backbone = self.core.base_model
 
-        def logits(head: Head, sequence: list[int]) -> Tensor:
-            return head(backbone(input_ids=self.tensor([sequence]), use_cache=False)[0][0])
+        def logits(head: Head, tokens: Tensor) -> Tensor:
+            return head(backbone(input_ids=tokens, use_cache=False)[0])
 
         for head in candidate_heads(self.core):
             if not self.sample.fault_of_head(partial(logits, head)):

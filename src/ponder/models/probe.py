@@ -1,7 +1,8 @@
 """Finding out at load whether a fast path runs a model exactly."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +16,7 @@ Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequ
 
 # Relative errors of logits. In half precision the tolerance is twice the model's own rounding, within these bounds.
 FULL_TOLERANCE, LEAST_TOLERANCE, MOST_TOLERANCE = 1e-3, 0.1, 0.5
+DRAWS, NEAR_MISS = 3, 3  # the latter in tolerances; rounding alone has been seen to reach 2.2
 
 
 def obstacle(config: Any) -> str | None:
@@ -34,55 +36,68 @@ def obstacle(config: Any) -> str | None:
 
 
 class Sample:
-    """A few short sequences, two with a common start, and the logits that the stock model gives each alone."""
+    """Draws of a few short sequences, two with a common start, and the logits that the stock model gives them."""
 
     @torch.no_grad()
     def __init__(self, model: Any) -> None:
-        self.model, rng = model, random.Random(0)
-        vocabulary = self.vocabulary = min(len(model.get_input_embeddings().weight), 1000)
-        a, b, c, d = ([rng.randrange(vocabulary // 2, vocabulary) for _ in range(n)] for n in (4, 5, 3, 6))
-        self.sequences = [a + b, a + c, d]
+        self.model, self.vocabulary = model, min(len(model.get_input_embeddings().weight), 1000)
+        rng = random.Random(0)
+        parts = [[self._tokens(rng, count) for count in (4, 5, 3, 6)] for _ in range(DRAWS)]
+        sequences = [[a + b, a + c, d] for a, b, c, d in parts]
+        self._batches = [torch.tensor(alike, device=model.device) for alike in zip(*sequences, strict=True)]
         try:
-            self.logits = self._stock()
+            logits = self._stock()
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             raise PonderError(f"transformers cannot run this model, or not with --lora: {error}") from error
+        self.draws = list(zip(sequences, logits, strict=True))
+        self.sequences, self.logits = self.draws[0]
         self.tolerance = FULL_TOLERANCE
         if torch.finfo(model.dtype).bits < 32:
-            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding()), MOST_TOLERANCE)
-        if _difference(self.logits[0][: len(a)], self.logits[1][: len(a)]) > self.tolerance:
+            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(logits)), MOST_TOLERANCE)
+        if min(_difference(first[:4], second[:4]) for first, second, _ in logits) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
     def fault(self, path: str, run: Run) -> str | None:
         """Why `run` is not the stock model, if it is not."""
-        return self._fault(path, lambda: zip(run(self.sequences), self.logits, strict=True), self.tolerance)
+        return _fault(path, ((run(sequences), logits) for sequences, logits in self.draws), self.tolerance)
 
-    def fault_of_head(self, run: Callable[[list[int]], Tensor]) -> str | None:
-        """The same for a head on the stock backbone, whose rounding excuses nothing."""
-        tolerance = min(self.tolerance, LEAST_TOLERANCE)
-        return self._fault("chunked", lambda: [(run(self.sequences[0]), self.logits[0])], tolerance)
+    def fault_of_head(self, run: Callable[[Tensor], Tensor]) -> str | None:
+        """The same for a head on the stock backbone, whose rounding excuses nothing. It is given a batch."""
+        results = (([run(batch)[0]], self.logits[:1]) for batch in self._batches[:1])
+        return _fault("chunked", results, min(self.tolerance, LEAST_TOLERANCE))
 
     def fault_beside(self, path: str, run: Run, checked: Run, length: int = 8) -> str | None:
         """The same against a path that has been checked: at any length, and with an adapter that matters."""
-        long = [random.Random(0).choices(range(self.vocabulary // 2, self.vocabulary), k=length)]
+        draws = ([self._tokens(random.Random(seed), length)] for seed in range(DRAWS))
         with adapters.exaggerated(self.model):
-            return self._fault(path, lambda: zip(run(long), checked(long), strict=True), self.tolerance)
+            return _fault(path, ((run(each), checked(each)) for each in draws), self.tolerance)
 
-    def _stock(self) -> list[Tensor]:
-        inputs = [torch.tensor([sequence], device=self.model.device) for sequence in self.sequences]
-        return [self.model(input_ids=ids, use_cache=False).logits[0].float() for ids in inputs]
+    def _tokens(self, rng: random.Random, count: int) -> list[int]:
+        return [rng.randrange(self.vocabulary // 2, self.vocabulary) for _ in range(count)]
 
-    def _rounding(self) -> float:
+    def _stock(self) -> list[list[Tensor]]:
+        batches = [self.model(input_ids=ids, use_cache=False).logits.float() for ids in self._batches]
+        return [list(draw) for draw in zip(*batches, strict=True)]
+
+    def _rounding(self, logits: list[list[Tensor]]) -> float:
         """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
         step = 1 + torch.finfo(self.model.dtype).eps
         with self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, out: out * step):
-            return fmean(map(_difference, self._stock(), self.logits))
+            return fmean(map(_difference, chain(*self._stock()), chain(*logits)))
 
-    @torch.no_grad()
-    def _fault(self, path: str, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], tolerance: float) -> str | None:
-        def errors() -> list[float]:
-            return [_difference(got, want[-len(got) :]) for got, want in pairs()]
 
-        return fault(path, "logits differ from stock", errors, tolerance)
+@torch.no_grad()
+def _fault(path: str, draws: Iterator[tuple[list[Tensor], list[Tensor]]], tolerance: float) -> str | None:
+    """Rounding sends the odd token far astray, and a fault shows in every draw. So a near miss gets the next one."""
+
+    def errors() -> list[float]:
+        for results in draws:
+            found = [_difference(got, want[-len(got) :]) for got, want in zip(*results, strict=True)]
+            if not tolerance < torch.tensor(found).max() < NEAR_MISS * tolerance:
+                break
+        return found
+
+    return fault(path, "logits differ from stock", errors, tolerance)
 
 
 def fault(path: str, complaint: str, errors: Callable[[], Iterable[float]], tolerance: float) -> str | None:

@@ -30,6 +30,8 @@ class Sharded(Policy):
         shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in whole.model.parameters()}
         vars(self).update(deepcopy(vars(whole), shared | {id(whole.chat): whole.chat}))
         self.whole, self.sharded = whole, True
+        with torch.no_grad():  # one draw, since no rank may run more often than another
+            self.sample.draws = [(self.sample.sequences, whole._packed_logits(self.sample.sequences))]
         self.backbone = _Root(self.model, self.backbone)
         del shared
         self._release()
