@@ -152,11 +152,35 @@ def test_a_model_too_large_is_refused_from_its_config_with_what_would_fit(grpo, 
         grpo(model=tmp_path / "no-weights", memory="5GB", dtype="bfloat16")
     # 1.544B weights: 18 bytes each to train, 2 to hold, 0.52 for the 1.31B in linear layers; 18.5M in the adapter.
     # One gradient is on its way to being added: 4 bytes for each of the embeddings' 233M.
-    assert re.findall(r"(least|With [-\w ]+) (?:it needs about )?([\d.]+) GB", str(refusal.value)) == [
-        ("least", "28.7"),
-        ("With --lora it needs about", "3.4"),
-        ("With --lora --quantize it needs about", "1.5"),
+    assert re.findall(r"(job|With [-\w ]+ it) needs at least ([\d.]+) GB", str(refusal.value)) == [
+        ("job", "28.8"),
+        ("With --lora it", "3.5"),
+        ("With --lora --quantize it", "1.5"),
     ]
+
+
+def test_a_cap_that_loading_uses_up_is_refused(tiny_model, sums, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "used", lambda device: 0)
+    monkeypatch.setattr(Policy, "speed_up", lambda *_, **__: monkeypatch.setattr(memory, "used", lambda _: 1021 * MB))
+    with pytest.raises(ponder.PonderError, match=r"needs at least 1\.1 GB of memory, and --memory allows 1\.0 GB"):
+        ponder.eval(model=tiny_model, data=sums, out=tmp_path / "run", memory="1.02GB")
+
+
+def test_a_large_rank_is_told_of_a_smaller_one(grpo, free):
+    free(8 * MB)
+    with pytest.raises(ponder.PonderError, match="With --lora 16 it needs"):
+        grpo(lora=1024)
+    assert grpo(lora=16, steps=1)["lora"] == 16
+
+
+def test_a_model_stored_in_4_bits_is_not_told_to_quantise(grpo, free, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    whole = tiny.save_in_4_bits(tmp_path / "small")
+    free(4 * MB)
+    for model in (whole, tmp_path / "small"):
+        with pytest.raises(ponder.PonderError, match="lower --max-tokens") as refusal:
+            grpo(model=model, lora=4, max_tokens=1000)
+        assert ("--quantize" in str(refusal.value)) == (model is whole)
 
 
 def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ponder import PonderError
 from ponder.core.records import Problem, Sampling
-from ponder.engine import Engine, Request
+from ponder.engine import Engine, Request, pooled
 from ponder.engine.sampler import draw, key
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
@@ -58,6 +58,30 @@ def test_memory_is_bounded_rows_are_replaced_and_each_prompt_is_computed_once():
     fed = sum(len(trace.tokens) - 1 for group in groups for trace in group)
     assert sum(rows) <= fed  # no finished row is fed
     assert sum(rows) / len(rows) > 2.2  # and few of the 3 slots stand empty
+
+
+@pytest.mark.parametrize("name", ["qwen3", "sliding", "soft-capped", "learned-positions"])
+@pytest.mark.parametrize(("slots", "prefills"), [(2, 3), (4, 1)])
+def test_a_long_prompt_goes_in_pieces_and_is_kept_only_if_there_is_room(name, slots, prefills, monkeypatch):
+    monkeypatch.setattr(pooled, "PREFILL_TOKENS", 16)
+    engine = Engine(tiny.policy(name))
+    monkeypatch.setattr(engine, "slots_beside_packing", lambda length: slots)
+    engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
+    seen = watch(engine.policy)
+    groups = engine.generate([Request([9, 8], [0]), Request(list(range(40, 73)), range(5))], Sampling(4))
+    assert [shape[1] for shape, pool in seen if pool is None] == [2] + [16, 16, 1] * prefills
+    for trace in (trace for group in groups for trace in group):
+        expected = tiny.stock_log_probs(tiny.model(name), trace.prompt, trace.tokens).detach()
+        torch.testing.assert_close(torch.tensor(trace.logprobs), expected, atol=2e-4, rtol=0)
+
+
+def test_a_wider_pool_gives_a_long_prompt_the_same_states(monkeypatch):
+    policy, prompt = tiny.policy(dtype=torch.bfloat16), list(range(40, 73))
+    with torch.no_grad():
+        whole = pooled.PooledDecoder(policy, 1, 40).start([prompt])
+        monkeypatch.setattr(pooled, "PREFILL_TOKENS", 16)
+        monkeypatch.setattr(pooled, "working_dtype", lambda like: torch.float32)
+        torch.testing.assert_close(pooled.PooledDecoder(policy, 1, 40).start([prompt]), whole, atol=0.05, rtol=0)
 
 
 def test_traces_that_agree_share_a_row():

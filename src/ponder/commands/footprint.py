@@ -28,7 +28,7 @@ class Footprint:
         head = skeleton.get_output_embeddings()
         kinds = nn.Linear, Conv1D  # the latter is GPT-2's
         linear = [each.weight for each in skeleton.modules() if isinstance(each, kinds) and each is not head]
-        width, count = _width(settings), skeleton.num_parameters()
+        width, count = width_of(settings), skeleton.num_parameters()
         weights, trained = count * width, [weight.numel() for weight in skeleton.parameters()]
         if quantized.stays_quantised(skeleton.config):
             weights = count * quantized.BYTES_PER_WEIGHT
@@ -52,7 +52,7 @@ class Footprint:
         whole = cls(weights, 1, 0, 0, 0, 0)
         if not isinstance(settings, Training):
             return whole
-        width = _width(settings)
+        width = width_of(settings)
         each = [sum(weight.numel() for weight in layer.parameters()) for layer in layers(model)]
         # All that is outside the layers, one layer and the next: each with its buffer, its gradient, and that one's.
         at_once = sum(weight.numel() for weight in model.parameters()) - sum(each) + 2 * max(each, default=0)
@@ -77,5 +77,5 @@ class Footprint:
         return self.held(shards) + 4 * self.trained / shards + (self.gathered if shards > 1 else 4 * self.largest)
 
 
-def _width(settings: Running) -> int:
+def width_of(settings: Running) -> int:
     return 2 if settings.dtype == "bfloat16" else 4

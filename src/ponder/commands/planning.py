@@ -5,11 +5,12 @@ Sampling and the backward pass take turns, so each may use all that the weights 
 
 import gc
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
 
-from ponder.commands.footprint import Footprint
+from ponder.commands.footprint import Footprint, width_of
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
@@ -36,23 +37,18 @@ def admit(settings: Running, skeleton: Any) -> None:
     allowed, needed = _allowed(settings, taken), taken + _least(settings, skeleton)
     if needed <= allowed:
         return
-    lora = {"lora": settings.lora or DEFAULT_RANK} if isinstance(settings, Training) else {}
-    half = {"dtype": "bfloat16"}
-    cures = {}
-    four_bits = {} if quantized.stored_as(skeleton.config) else {"quantize": True}
-    for changes in (half, lora, lora | half, lora | half | four_bits):
-        new = [name for name, value in changes.items() if getattr(settings, name) != value]
+    advice = []
+    for flags, smaller in _savings(settings, quantized.stored_as(skeleton.config)).items():
         with suppress(PonderError):  # peft cannot adapt every model
-            if (size := taken + _least(settings.model_copy(update=changes), skeleton)) < max(allowed, 0.9 * needed):
-                cures[" ".join("--dtype bfloat16" if name == "dtype" else f"--{name}" for name in new)] = size
-    advice = [f"With {flags} it needs about {_gb(size)}." for flags, size in cures.items()]
+            if (size := taken + _least(smaller, skeleton)) < max(allowed, 0.9 * needed):
+                advice.append(f"With {flags} it needs at least {_gb(size)}.")
     if isinstance(settings, Training) and not settings.quantize and settings.parallel != "replicated":
         enough = (
             count for count in (2**n for n in range(1, 11)) if taken + _least(settings, skeleton, count) < allowed
         )
         if settings.device != "cpu" and (count := next(enough, None)):
             advice.append(f"Sharded over {count} such devices, it would fit: see --devices.")
-    raise _refusal(settings, needed, allowed, advice or ["Allow it more, or use a smaller model."])
+    raise _refusal(settings, needed, allowed, advice)
 
 
 def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
@@ -90,7 +86,10 @@ def _plan(
             log.warning("%s %g may take more memory than there is: about %g fits.", flag(name), given, fits)
         return given or (earlier[name] if earlier.get(name, math.inf) <= fits / USABLE else min(fits, most))
 
-    kv_gb = float(f"{max(allowed - taken, 1) * USABLE * KV_SHARE / 1e9:.3g}")
+    savings = [f"{flags} would need less." for flags in _savings(settings, getattr(policy.core, "stored_as", None))]
+    if allowed < (needed := taken + _short_sequence(settings, policy.config)):
+        raise _refusal(settings, needed, allowed, savings)
+    kv_gb = float(f"{(allowed - taken) * USABLE * KV_SHARE / 1e9:.3g}")
     most_kv = kv_gb if gpu else round(memory.total(policy.device) / 4e9, 3)
     if not isinstance(settings, Training):
         return {"kv_gb": settle("kv_gb", kv_gb, most_kv)}
@@ -110,10 +109,9 @@ def _plan(
     if fits < longest:
         shorter = f"Sequences of up to {fits:,} tokens would fit, and the longest has {longest:,}"
         advice = [f"{shorter}: lower --max-tokens, --max-prompt-tokens or --max-length."] if fits > 0 else []
-        smaller = {"--recompute layers": level != "layers", "--lora": not settings.lora}
-        smaller["--quantize"] = bool(settings.lora) and not settings.quantize
-        advice += [f"{option} would need less." for option, helps in smaller.items() if helps]
-        raise _refusal(settings, taken + (fixed + longest * each) / USABLE, allowed, advice)
+        advice += ["--recompute layers would need less."] * (level != "layers")
+        needed = taken + (fixed + longest * each) / USABLE
+        raise _refusal(settings, needed, allowed, advice + savings)
     batch_tokens = settle("batch_tokens", fits, LARGEST_BATCH[not gpu])
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
@@ -128,21 +126,34 @@ def _allowed(settings: Running, taken: int) -> int:
 def _least(settings: Running, skeleton: Any, ranks: int = 0) -> float:
     """An estimate from below: the weights, what trains them, and one short sequence."""
     model = Footprint.expected(settings, skeleton)
-    sequence = (
-        512 * sizes.keys_and_values(skeleton.config.get_text_config()) * (2 if settings.dtype == "bfloat16" else 4)
-    )
+    sequence = _short_sequence(settings, skeleton.config.get_text_config())
     ways = _ways(settings, ranks or team.size())
     return sequence + min(max(model.sampling(shards), model.learning(shards)) for shards in ways)
 
 
+def _short_sequence(settings: Running, config: Any) -> int:
+    return 512 * sizes.keys_and_values(config) * width_of(settings)
+
+
+def _savings(settings: Running, stored_as: str | None) -> dict[str, Running]:
+    """Flags that would make the weights and their training smaller, each with the settings that it gives."""
+    half, four_bits = {"dtype": "bfloat16"}, {} if stored_as else {"quantize": True}
+    rank = getattr(settings, "lora", 0)
+    lora = {"lora": min(rank or DEFAULT_RANK, DEFAULT_RANK)} if isinstance(settings, Training) else {}
+    typed = {"dtype": "--dtype bfloat16", "lora": f"--lora {DEFAULT_RANK}" if rank else "--lora"}
+    savings = {}
+    for changes in (half, lora, lora | half, lora | half | four_bits):
+        if new := [typed.get(name, flag(name)) for name, value in changes.items() if getattr(settings, name) != value]:
+            savings[" ".join(new)] = settings.model_copy(update=changes)
+    return savings
+
+
 def _refusal(settings: Running, needed: float, allowed: int, advice: list[str]) -> PonderError:
-    limit = (
-        f"--memory allows {_gb(allowed)}"
-        if settings.memory == allowed
-        else f"{settings.device} has {_gb(allowed)} free"
-    )
+    there = _gb(allowed, math.floor)
+    limit = f"--memory allows {there}" if settings.memory == allowed else f"{settings.device} has {there} free"
+    advice = advice or ["Allow it more, or use a smaller model."]
     return PonderError("\n".join([f"This job needs at least {_gb(needed)} of memory, and {limit}.", *advice]))
 
 
-def _gb(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _gb(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
+    return f"{rounded(size / 1e8) / 10:,.1f} GB"

@@ -25,9 +25,9 @@ class CompiledDecoder(PooledDecoder):
         self.origins = [self.origins[parent] for parent in parents]
         return super().advance(parents, runs, undo)
 
-    def _seat(self, prompt: list[int], keys_values: Tensor, state: Tensor) -> Tensor:
+    def _seat(self, prompt: list[int]) -> None:
         self.origins[len(self.lengths) :] = [(next(self.seated), len(prompt))]
-        return super()._seat(prompt, keys_values, state)
+        super()._seat(prompt)
 
     def _new_pool(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)  # the kernel reads no place that has not been written

@@ -45,7 +45,7 @@ class Request:
 class Engine:
     def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
         self.policy = policy
-        self.kv_bytes = kv_bytes or memory.total(policy.device) // 4
+        self.kv_bytes = memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes
         self.decoder_kind = choose_decoder(policy)
         like = policy.core.get_input_embeddings().weight
         width = (like.dtype if self.decoder_kind is CompiledDecoder else working_dtype(like)).itemsize

@@ -37,8 +37,9 @@ class PooledDecoder:
         waiting = prompts[::-1]
         # A group that was seated in part is the first to come back, and its prompt is still here.
         if self._last and self._last[0] == waiting[-1]:
-            waiting.pop()
-            states.append(self._seat(*self._last))
+            self.pool[:, :, len(self.lengths), :, : len(waiting[-1])] = self._last[1]
+            self._seat(waiting.pop())
+            states.append(self._last[2])
         while waiting:
             batch = [waiting.pop()]
             while waiting and sum(map(len, batch)) + len(waiting[-1]) <= PREFILL_TOKENS:
@@ -71,23 +72,32 @@ class PooledDecoder:
         return self.policy.run(inputs, position_ids=positions[:, None], plan=plan)[:, 0]
 
     def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
-        policy, tree = self.policy, merge(prompts)
-        plan = TreePlan(tree, policy.device, record=True)
-        states = policy.run_tree(tree, plan)
-        recorded = torch.stack(plan.recorded or [])
-        seated = []
-        for prompt, path in zip(prompts, tree.paths, strict=True):
-            self._last = (prompt, recorded.index_select(3, policy.tensor(path)), states[path[-1]])
-            seated.append(self._seat(*self._last))
-        return seated
+        """Several short prompts in one pass, or a long one in pieces."""
+        first, self._last = len(self.lengths), None
+        for done in range(0, len(prompts[0]), PREFILL_TOKENS):
+            states = self._piece([prompt[done : done + PREFILL_TOKENS] for prompt in prompts], first, done)
+        for prompt in prompts:
+            self._seat(prompt)
+        if len(prompt) <= PREFILL_TOKENS or self.slots >= 4:  # or else the copy is large beside the pool
+            self._last = prompt, self.pool[:, :, len(self.lengths) - 1, :, : len(prompt)].clone(), states[-1]
+        return list(states)
 
-    def _seat(self, prompt: list[int], keys_values: Tensor, state: Tensor) -> Tensor:
+    def _piece(self, pieces: list[list[int]], first: int, done: int) -> Tensor:
+        """Add to the slots from `first` on, which hold `done` tokens. Returns each piece's last state."""
+        policy, tree = self.policy, merge(pieces)
+        past = self.pool[:, :, first, :, :done].unbind() if done else ()
+        plan = TreePlan(tree, policy.device, past, record=True)
+        states, recorded = policy.run_tree(tree, plan), plan.recorded or []
         if not self.pool.numel():
-            layers, _, heads, _, width = keys_values.shape
-            self.pool = self._new_pool(keys_values, (layers, 2, self.slots, heads, self.length, width))
-        self.pool[:, :, len(self.lengths), :, : keys_values.shape[3]] = keys_values
+            _, heads, _, width = recorded[0].shape
+            self.pool = self._new_pool(recorded[0], (len(recorded), 2, self.slots, heads, self.length, width))
+        for slot, path in enumerate(map(policy.tensor, tree.paths), first):
+            for layer, keys_values in enumerate(recorded):
+                self.pool[layer, :, slot, :, done : done + len(path)] = keys_values.index_select(2, path)
+        return states[policy.tensor([path[-1] for path in tree.paths])]
+
+    def _seat(self, prompt: list[int]) -> None:
         self.lengths.append(len(prompt))
-        return state
 
     def _new_pool(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_zeros(shape, dtype=working_dtype(like))

@@ -140,10 +140,11 @@ def _read_base(
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
         loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
     model, report = loaded
-    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not quantized.stored_as(config)
+    model.stored_as = quantized.stored_as(config)
+    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not model.stored_as
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-    quantized.finish_loading(model, quantized.stored_as(config), options["dtype"])
+    quantized.finish_loading(model, model.stored_as, options["dtype"])
     if widen and quantized.stays_quantised(config):
         quantized.widen(model, options["dtype"])
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)

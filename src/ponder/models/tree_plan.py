@@ -31,7 +31,8 @@ class TreePlan:
         if self.recorded is not None:
             self.recorded.append(torch.cat([key, value]))
         if self.start:
-            key, value = (torch.cat(pair, 2) for pair in zip(next(self.past).chunk(2), (key, value), strict=True))
+            past = next(self.past).to(key.dtype).chunk(2)  # KV memory may be wider
+            key, value = (torch.cat(pair, 2) for pair in zip(past, (key, value), strict=True))
         if not layer.softcap and varlen.suits(self.runs, query, key):
             plan: Plan = self.prepared(varlen.Varlen)
         else:
