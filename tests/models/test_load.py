@@ -18,6 +18,7 @@ from ponder import PonderError, grpo
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
 from ponder.models.device import choose_device
+from ponder.models.exporting import write_and_check
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
 
@@ -117,6 +118,18 @@ def compressed(layout, bits, **inputs):
     return {"quant_method": "compressed-tensors", "config_groups": {"all": group}, **rest}
 
 
+def store(folder, stock, config, ending, quantise):
+    """Quantise the weights in the folder, and give the stock model those that they stand for."""
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in stock.state_dict().items():
+        if name.endswith(ending):
+            stored, meant = quantise(name, weights.pop(name))
+            weights |= stored
+            weight.copy_(meant)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    configure(folder, quantization_config=config)
+
+
 ROUNDED_INPUTS = {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}}
 
 
@@ -135,14 +148,7 @@ def test_formats_with_no_installed_kernel_are_widened(family, config, ending, qu
     if config["quant_method"] == "compressed-tensors":
         pytest.importorskip("compressed_tensors")
     folder, stock = Path(tiny.save(tmp_path, family, intermediate_size=64)), tiny.model(family, intermediate_size=64)
-    weights = load_file(folder / "model.safetensors")
-    for name, weight in stock.state_dict().items():
-        if name.endswith(ending):
-            stored, meant = quantise(name, weights.pop(name))
-            weights |= stored
-            weight.copy_(meant)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    configure(folder, quantization_config=config)
+    store(folder, stock, config, ending, quantise)
     skeletons, settings = [], EvalSettings(model="m", data="d", out="o", dtype="float32")
     policy = load_policy(str(folder), CPU, lora=0, admit=skeletons.append)
     assert Footprint.expected(settings, *skeletons) == Footprint.loaded(settings, policy.model)
@@ -150,7 +156,31 @@ def test_formats_with_no_installed_kernel_are_widened(family, config, ending, qu
     policy.save(tmp_path / "again")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", use_kernels=False)
     torch.testing.assert_close(again.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    adapted = load_policy(str(folder), CPU, lora=4)
+    tiny.adapted(adapted.model)
+    adapted.save(tmp_path / "run")
+    for adapter in (False, True):
+        run = {"eval_temperature": 0, "max_tokens": 9}
+        gap = write_and_check(tmp_path / "run", tmp_path / f"export-{adapter}", run, "float32", CPU, adapter=adapter)
+        assert gap["largest_difference"] < 1e-3
     assert not fetched
+
+
+def test_a_reward_model_is_widened_too(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    stock = transformers.AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config)
+    stock.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    store(
+        tmp_path,
+        stock,
+        compressed("int-quantized", 8, **ROUNDED_INPUTS) | {"ignore": ["score"]},
+        "proj.weight",
+        as_int8,
+    )
+    messages = [{"role": "user", "content": "a"}]
+    want = stock(**tiny.tokenizer().apply_chat_template(messages, return_tensors="pt")).logits.item()
+    assert load_reward_model(str(tmp_path), CPU)(messages) == pytest.approx(want, abs=1e-5)
 
 
 @pytest.mark.parametrize("lora", [0, 4])

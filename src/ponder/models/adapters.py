@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ponder.core.errors import PonderError
 from ponder.core.seeds import derive_seed
@@ -89,6 +90,8 @@ def read(base: Any, source: str, **options: Any) -> Any:
         model = PeftModel.from_pretrained(base, source, **options)
     if any("missing adapter keys" in str(each.message) for each in caught):
         raise ValueError("its adapter lacks weights for some of the layers that it names.")
+    if getattr(model.active_peft_config, "alora_invocation_tokens", None):
+        raise ValueError("its adapter acts only after certain tokens (aLoRA), which ponder cannot do.")
     return model
 
 
@@ -117,6 +120,9 @@ def merge(model: Any) -> Any:
     from peft.tuners.lora import LoraLayer
 
     adapted: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    if any(uses[weight] > 1 for layer in adapted for weight in layer.get_base_layer().parameters()):
+        _untie(model.get_base_model())
     for layer in adapted:
         weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight  # experts, or not
         if weight.dtype == torch.bfloat16:
@@ -128,7 +134,21 @@ def merge(model: Any) -> Any:
         return model.merge_and_unload()
 
 
-def save_base_fingerprint(model: Any, folder: Path) -> None:
+def _untie(model: Any) -> None:
+    """A layer's adapter must not reach another that shares its weights, as the output layer does the embeddings'."""
+    seen = set()
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight in seen:
+                setattr(module, name, nn.Parameter(weight.data.clone()))
+            seen.add(weight)
+    model.config.tie_word_embeddings = False
+
+
+def save(model: Any, folder: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Could not find a config file")  # offline, to see if tokens were added
+        model.save_pretrained(folder)
     (folder / BASE_FILE).write_text("".join(line + "\n" for line in model.get_base_model().ponder_fingerprints))
 
 

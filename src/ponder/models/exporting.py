@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from ponder.core.errors import PonderError
 from ponder.core.records import DELIMITERS
 from ponder.core.run import Row
-from ponder.models import adapters
-from ponder.models.load import SAFE, load_policy
+from ponder.models import adapters, quantized
+from ponder.models.load import SAFE, load_policy, without_hub_kernels
 from ponder.models.policy import Policy
 
 QUESTION = [{"role": "user", "content": "Ada has 17 apples and gives away 9. How many are left?"}]
@@ -35,11 +35,15 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
         policy.model = adapters.merge(policy.model).cpu()  # on a GPU, saving would copy the weights that share a stack
     _bake(policy, config)
     policy.save(out)
+    stored = policy.core.stored_as if adapter else None  # the base is read as it was for training
     del policy
     gc.collect()  # its modules and their faster forward functions hold each other
 
     tokenizer: Any = AutoTokenizer.from_pretrained(out, trust_remote_code=False)
-    model: Any = AutoModelForCausalLM.from_pretrained(out, dtype=getattr(torch, dtype), **SAFE)
+    with without_hub_kernels():
+        options = quantized.stored_options(stored, SAFE | {"dtype": getattr(torch, dtype)})
+        model: Any = AutoModelForCausalLM.from_pretrained(out, **options)
+    quantized.finish_loading(model, stored, options["dtype"])
     with torch.no_grad():
         logits = model.to(device)(torch.tensor([tokens], device=device)).logits[0].float()
     gap = {"divergence": _divergence(expected, logits), "largest_difference": float((expected - logits).abs().max())}

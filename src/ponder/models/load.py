@@ -1,5 +1,6 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -61,7 +62,7 @@ def load_policy(
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
             model, tokenizer = _read(source, device, options, admit, widen)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]  # a list, with its first item
         raise PonderError(
             f"Cannot load the model {name}: {cause}\n--model takes a Hub id, a model folder or a finished run's "
             "folder, with safetensors weights and an architecture that transformers has."
@@ -128,7 +129,8 @@ def _read_base(
     source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    quantize, options = "quantization_config" in options, quantized.stored_options(config, options)
+    quantize, stored = "quantization_config" in options, quantized.stored_as(config)
+    options = quantized.stored_options(stored, options)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
     admit(skeleton)
@@ -140,11 +142,10 @@ def _read_base(
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
         loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
     model, report = loaded
-    model.stored_as = quantized.stored_as(config)
-    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not model.stored_as
+    model.stored_as, model.narrowed = stored, model.dtype == torch.bfloat16 != skeleton.dtype and not stored
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-    quantized.finish_loading(model, model.stored_as, options["dtype"])
+    quantized.finish_loading(model, stored, options["dtype"])
     if widen and quantized.stays_quantised(config):
         quantized.widen(model, options["dtype"])
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)

@@ -162,10 +162,11 @@ class Policy:
         except ValueError:  # transformers loads settings that contradict each other, but refuses to save them
             self.core.generation_config = GenerationConfig(pad_token_id=self.chat.tokenizer.pad_token_id)
         self.core.generation_config.eos_token_id = self.chat.stop_ids
-        self.model.save_pretrained(folder)
-        self.core.generation_config.save_pretrained(folder)
         if adapters.is_adapted(self.model):
-            adapters.save_base_fingerprint(self.model, folder)
+            adapters.save(self.model, folder)
+        else:
+            self.model.save_pretrained(folder)
+        self.core.generation_config.save_pretrained(folder)
         try:
             self.chat.tokenizer.save_pretrained(folder)
         except Exception as error:  # the tokenizers library reports a full disk as a bare Exception

@@ -78,9 +78,9 @@ def require_trainable(config: Any, *, lora: bool) -> None:
         raise PonderError("This model's weights are stored quantised, and so cannot learn. Add --lora.")
 
 
-def stored_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
+def stored_options(method: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """Left alone, transformers would run most quantised formats on kernels from the Hub."""
-    if not (method := stored_as(config)):
+    if not method:
         return options
     if "quantization_config" in options and method != "bitsandbytes":
         raise PonderError(f"This model's weights are quantised already, as {method}. Leave --quantize out.")
