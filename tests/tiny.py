@@ -1,5 +1,7 @@
 """Tiny random-weight models over a byte vocabulary."""
 
+import json
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -102,6 +104,10 @@ def save(folder, name="llama", template=TEMPLATE, **changes):
     model(name, **changes).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def configure(folder, **values):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
 
 
 def save_in_4_bits(folder, dtype=torch.float32):

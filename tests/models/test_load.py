@@ -11,23 +11,13 @@ import torch
 import transformers
 from parity import assert_trains_as_stock
 from safetensors.torch import load_file, save_file
-from transformers import modeling_utils
-from transformers.integrations import hub_kernels
 
-from ponder import PonderError, grpo
-from ponder.commands.footprint import Footprint
-from ponder.core.settings import EvalSettings
+from ponder import PonderError
 from ponder.models.device import choose_device
-from ponder.models.exporting import write_and_check
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def folder(tiny_model, tmp_path):
-    return shutil.copytree(tiny_model, tmp_path / "model")
 
 
 def test_pickled_weights_are_not_opened(folder):
@@ -46,18 +36,6 @@ def test_a_models_own_code_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
-@pytest.fixture
-def fetched(monkeypatch):
-    calls = []
-    for module, name in [(hub_kernels, "get_kernel"), (hub_kernels, "kernelize"), (modeling_utils, "kernelize")]:
-        monkeypatch.setattr(module, name, lambda *arguments, **_: calls.append(arguments), raising=False)
-    return calls
-
-
-def configure(folder, **values):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
-
-
 @pytest.mark.parametrize(
     "named",
     [
@@ -69,7 +47,7 @@ def configure(folder, **values):
     ids=str,
 )
 def test_no_kernel_is_fetched_from_the_hub(named, tmp_path, fetched):
-    configure(folder := Path(tiny.save(tmp_path, "experts")), **named)
+    tiny.configure(folder := Path(tiny.save(tmp_path, "experts")), **named)
     assert_trains_as_stock(load_policy(str(folder), CPU), tiny.model("experts"))
     assert not fetched
 
@@ -84,118 +62,6 @@ def test_nor_by_a_layer_that_asks_for_one_itself(tmp_path, fetched, monkeypatch)
     fetched.clear()
     load_policy(str(tmp_path), CPU)
     assert not fetched
-
-
-def as_fp8(name, weight):
-    """What is stored, and the weight that it stands for."""
-    stored = weight.to(torch.float8_e4m3fn)
-    return {name: stored, f"{name}_scale_inv": torch.full((1, 1), 0.5)}, stored.float() / 2
-
-
-def as_mxfp4(name, weight):
-    experts, inputs, outputs = weight.shape
-    codes = torch.randint(16, (experts, outputs, inputs), dtype=torch.uint8)
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() % 8] * torch.where(codes < 8, 1, -1)
-    blocks = (codes[..., ::2] | codes[..., 1::2] << 4).view(experts, outputs, -1, 16)
-    return {f"{name}_blocks": blocks, f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 5)}, values.mT / 32
-
-
-def as_packed_int4(name, weight):
-    codes = torch.randint(16, weight.shape)
-    packed = (codes.view(len(codes), -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
-    stored = {"packed": packed, "scale": torch.full((len(codes), 1), 1 / 32), "shape": torch.tensor(codes.shape)}
-    return {f"{name}_{part}": value for part, value in stored.items()}, (codes - 8) / 32
-
-
-def as_int8(name, weight):
-    codes = torch.randint(-128, 128, weight.shape, dtype=torch.int8)
-    return {name: codes, f"{name}_scale": torch.full((len(codes), 1), 1 / 512)}, codes / 512
-
-
-def compressed(layout, bits, **inputs):
-    group = {"targets": ["Linear"], "weights": {"num_bits": bits, "strategy": "channel"}, **inputs}
-    rest = {"format": layout, "quantization_status": "compressed", "ignore": ["lm_head"]}
-    return {"quant_method": "compressed-tensors", "config_groups": {"all": group}, **rest}
-
-
-def store(folder, stock, config, ending, quantise):
-    """Quantise the weights in the folder, and give the stock model those that they stand for."""
-    weights = load_file(folder / "model.safetensors")
-    for name, weight in stock.state_dict().items():
-        if name.endswith(ending):
-            stored, meant = quantise(name, weights.pop(name))
-            weights |= stored
-            weight.copy_(meant)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    configure(folder, quantization_config=config)
-
-
-ROUNDED_INPUTS = {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}}
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(
-    ("family", "config", "ending", "quantise"),
-    [
-        ("llama", {"quant_method": "fp8"}, "proj.weight", as_fp8),
-        ("sinks", {"quant_method": "mxfp4"}, "proj", as_mxfp4),
-        ("qwen2", compressed("pack-quantized", 4), "proj.weight", as_packed_int4),
-        ("llama", compressed("int-quantized", 8, **ROUNDED_INPUTS), "proj.weight", as_int8),
-    ],
-    ids=["fp8", "mxfp4", "w4a16", "w8a8"],
-)
-def test_formats_with_no_installed_kernel_are_widened(family, config, ending, quantise, tmp_path, fetched):
-    if config["quant_method"] == "compressed-tensors":
-        pytest.importorskip("compressed_tensors")
-    folder, stock = Path(tiny.save(tmp_path, family, intermediate_size=64)), tiny.model(family, intermediate_size=64)
-    store(folder, stock, config, ending, quantise)
-    skeletons, settings = [], EvalSettings(model="m", data="d", out="o", dtype="float32")
-    policy = load_policy(str(folder), CPU, lora=0, admit=skeletons.append)
-    assert Footprint.expected(settings, *skeletons) == Footprint.loaded(settings, policy.model)
-    assert_trains_as_stock(policy, stock)
-    policy.save(tmp_path / "again")
-    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", use_kernels=False)
-    torch.testing.assert_close(again.state_dict(), stock.state_dict(), rtol=0, atol=0)
-    adapted = load_policy(str(folder), CPU, lora=4)
-    tiny.adapted(adapted.model)
-    adapted.save(tmp_path / "run")
-    for adapter in (False, True):
-        run = {"eval_temperature": 0, "max_tokens": 9}
-        gap = write_and_check(tmp_path / "run", tmp_path / f"export-{adapter}", run, "float32", CPU, adapter=adapter)
-        assert gap["largest_difference"] < 1e-3
-    assert not fetched
-
-
-def test_a_reward_model_is_widened_too(tmp_path):
-    pytest.importorskip("compressed_tensors")
-    stock = transformers.AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config)
-    stock.save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    store(
-        tmp_path,
-        stock,
-        compressed("int-quantized", 8, **ROUNDED_INPUTS) | {"ignore": ["score"]},
-        "proj.weight",
-        as_int8,
-    )
-    messages = [{"role": "user", "content": "a"}]
-    want = stock(**tiny.tokenizer().apply_chat_template(messages, return_tensors="pt")).logits.item()
-    assert load_reward_model(str(tmp_path), CPU)(messages) == pytest.approx(want, abs=1e-5)
-
-
-@pytest.mark.parametrize("lora", [0, 4])
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_a_format_with_no_backward_pass_is_not_trained(method, lora, folder, sums, tmp_path):
-    configure(folder, quantization_config={"quant_method": method, "bits": 4})
-    with pytest.raises(PonderError, match=f"stored as {method}, which can sample but not learn.*--lora --quantize"):
-        grpo(model=folder, data=sums, out=tmp_path / "run", lora=lora)
-
-
-@pytest.mark.parametrize("load", [load_policy, load_reward_model])
-def test_other_such_formats_are_refused(load, folder):
-    configure(folder, quantization_config={"quant_method": "eetq"})
-    with pytest.raises(PonderError, match="quantised as eetq"):
-        load(str(folder), CPU)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
@@ -216,35 +82,8 @@ def test_a_file_of_another_precision_is_never_mapped(dtype, mapped, tiny_model):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("dtype", "quantize"), [("float32", False), ("bfloat16", True)])
-def test_a_4_bit_checkpoint_runs_at_the_precision_asked_for(stored, dtype, quantize, tmp_path, caplog):
-    pytest.importorskip("bitsandbytes")
-    whole = tiny.save_in_4_bits(tmp_path, stored)
-    policy = load_policy(str(tmp_path), CPU, dtype, lora=4, quantize=quantize)
-    assert {weight.dtype for weight in policy.model.parameters()} == {torch.uint8, getattr(torch, dtype)}
-    assert not caplog.text
-    expected = load_policy(whole, CPU, quantize=True).sample.logits[0]
-    assert (policy.sample.logits[0] - expected).norm() < 0.1 * expected.norm()
-
-
-@pytest.mark.parametrize("family", ["experts", "hybrid"])
-def test_quantising_says_if_it_leaves_much_of_the_model(family, tmp_path, caplog):
-    pytest.importorskip("bitsandbytes")
-    load_policy(tiny.save(tmp_path, family), CPU, quantize=True)
-    assert ("leaves experts as they are, and they are 34% of" in caplog.text) == (family == "experts")
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_gpt_2_takes_an_adapter_quietly(tmp_path):
     assert load_policy(tiny.save(tmp_path, "learned-positions"), CPU, lora=4).trainable()
-
-
-def test_weights_are_not_quantised_twice(folder):
-    pytest.importorskip("bitsandbytes")
-    configure(folder, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(PonderError, match="Leave --quantize out"):
-        load_policy(str(folder), CPU, lora=4, quantize=True)
 
 
 def reward_adapter(folder, base, task="SEQ_CLS", labels=1, **saving):
