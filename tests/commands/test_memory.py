@@ -166,6 +166,15 @@ def test_a_cap_that_loading_uses_up_is_refused(tiny_model, sums, tmp_path, monke
         ponder.eval(model=tiny_model, data=sums, out=tmp_path / "run", memory="1.02GB")
 
 
+def test_a_refusal_quotes_the_cap_and_offers_no_flag_that_it_would_reject(free):
+    with torch.device("meta"):
+        skeleton = tiny.model(hidden_size=4096, intermediate_size=16384, num_hidden_layers=8)
+    settings = SftSettings(model="m", data="d", out="o", device="cpu", memory="4.1GB", parallel="sharded")
+    with pytest.raises(ponder.PonderError, match=r"--memory allows 4\.1 GB.\n.*--lora") as refusal:
+        planning.admit(settings, skeleton)
+    assert "--quantize" not in str(refusal.value)
+
+
 def test_a_large_rank_is_told_of_a_smaller_one(grpo, free):
     free(8 * MB)
     with pytest.raises(ponder.PonderError, match="With --lora 16 it needs"):

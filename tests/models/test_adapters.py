@@ -50,3 +50,9 @@ def test_one_that_cannot_run_is_refused_with_the_cause(options, cause, tmp_path)
     save(tmp_path, target_modules=["q_proj"], **options)
     with pytest.raises(PonderError, match=cause):
         load_policy(str(tmp_path / "adapter"), CPU)
+
+
+def test_one_that_peft_merges_only_in_part_is_not_merged(tmp_path):
+    save(tmp_path, target_modules=["lm_head"], trainable_token_indices=[7, 130])
+    with pytest.raises(PonderError, match="cannot merge all"):
+        load_policy(str(tmp_path / "adapter"), CPU, lora=0)

@@ -156,3 +156,15 @@ def test_weights_are_not_quantised_twice(folder):
     tiny.configure(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(PonderError, match="Leave --quantize out"):
         load_policy(str(folder), CPU, lora=4, quantize=True)
+
+
+@pytest.mark.parametrize("stored", [torch.float16, torch.float32], ids=str)
+def test_an_adapter_on_a_4_bit_checkpoint_is_exported_in_float32(stored, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.save_in_4_bits(tmp_path / "base", stored)
+    policy = load_policy(str(tmp_path / "base"), CPU, lora=4)
+    for weight in policy.trainable().values():
+        weight.data += 0.1 * torch.randn_like(weight)
+    policy.save(tmp_path / "run")
+    run = {"eval_temperature": 0, "max_tokens": 9}
+    assert write_and_check(tmp_path / "run", tmp_path / "out", run, "float32", CPU, adapter=True)["divergence"] < 1e-6

@@ -137,7 +137,8 @@ def _short_sequence(settings: Running, config: Any) -> int:
 
 def _savings(settings: Running, stored_as: str | None) -> dict[str, Running]:
     """Flags that would make the weights and their training smaller, each with the settings that it gives."""
-    half, four_bits = {"dtype": "bfloat16"}, {} if stored_as else {"quantize": True}
+    unquantisable = stored_as or settings.device == "mps" or getattr(settings, "parallel", None) == "sharded"
+    half, four_bits = {"dtype": "bfloat16"}, {} if unquantisable else {"quantize": True}
     rank = getattr(settings, "lora", 0)
     lora = {"lora": min(rank or DEFAULT_RANK, DEFAULT_RANK)} if isinstance(settings, Training) else {}
     typed = {"dtype": "--dtype bfloat16", "lora": f"--lora {DEFAULT_RANK}" if rank else "--lora"}
@@ -156,4 +157,4 @@ def _refusal(settings: Running, needed: float, allowed: int, advice: list[str]) 
 
 
 def _gb(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
-    return f"{rounded(size / 1e8) / 10:,.1f} GB"
+    return f"{rounded(round(size / 1e8, 4)) / 10:,.1f} GB"

@@ -131,7 +131,12 @@ def merge(model: Any) -> Any:
             round_into(narrow, weight.data)
             weight.data = narrow
     with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
-        return model.merge_and_unload()
+        merged = model.merge_and_unload()
+    if any(type(module).__module__.startswith("peft.") for module in merged.modules()):
+        raise PonderError(
+            "peft cannot merge all of this adapter. Continue it with --lora, or export it with --adapter."
+        )
+    return merged
 
 
 def _untie(model: Any) -> None:

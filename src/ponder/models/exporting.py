@@ -44,6 +44,7 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
         options = quantized.stored_options(stored, SAFE | {"dtype": getattr(torch, dtype)})
         model: Any = AutoModelForCausalLM.from_pretrained(out, **options)
     quantized.finish_loading(model, stored, options["dtype"])
+    quantized.keep_trainable(model)  # a repacked layer rounds differently
     with torch.no_grad():
         logits = model.to(device)(torch.tensor([tokens], device=device)).logits[0].float()
     gap = {"divergence": _divergence(expected, logits), "largest_difference": float((expected - logits).abs().max())}
