@@ -122,7 +122,7 @@ def coarse():
 
 def chaotic(name="llama", **changes):
     """Its layers enlarge each other's rounding, as those of deep models do."""
-    return tiny.policy(name, torch.bfloat16, seed=2, num_hidden_layers=64, initializer_range=0.3, **changes)
+    return tiny.policy(name, torch.bfloat16, num_hidden_layers=64, initializer_range=0.3, **changes)
 
 
 @pytest.mark.parametrize("make", [coarse, chaotic])

@@ -78,8 +78,9 @@ class PooledDecoder:
             states = self._piece([prompt[done : done + PREFILL_TOKENS] for prompt in prompts], first, done)
         for prompt in prompts:
             self._seat(prompt)
-        if len(prompt) <= PREFILL_TOKENS or self.slots >= 4:  # or else the copy is large beside the pool
-            self._last = prompt, self.pool[:, :, len(self.lengths) - 1, :, : len(prompt)].clone(), states[-1]
+        last = prompts[-1]
+        if len(last) <= PREFILL_TOKENS or self.slots >= 4:  # or else the copy is large beside the pool
+            self._last = last, self.pool[:, :, len(self.lengths) - 1, :, : len(last)].clone(), states[-1]
         return list(states)
 
     def _piece(self, pieces: list[list[int]], first: int, done: int) -> Tensor:
