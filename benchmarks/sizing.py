@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.speed.workloads import SHAPES
 from ponder.commands.footprint import Footprint
-from ponder.commands.planning import KV_SHARE, LARGEST_BATCH, USABLE
+from ponder.commands.planning import LARGEST_BATCH, USABLE
 from ponder.core.settings import GrpoSettings
-from ponder.engine.engine import MAX_ROWS
+from ponder.engine import room
 from ponder.models.sizes import keys_and_values
 from ponder.train.costs import LOGIT_BYTES
 from ponder.train.passes import HEAD_SHARE
@@ -31,8 +31,9 @@ def row(name: str, lora: int, ranks: int) -> list[str]:
     per_key = 2 * keys_and_values(config)
     per_token = 2 * config.hidden_size * config.num_hidden_layers + config.vocab_size * LOGIT_BYTES / HEAD_SHARE
     label = [name.removeprefix("qwen2.5-").upper(), "LoRA" if lora else "All", str(ranks)]
+    slot = length * per_key + config.vocab_size * room.LOGIT_BYTES
     for shards in (1, ranks):
-        rows = min((MEMORY - model.sampling(shards)) * USABLE * KV_SHARE // (length * per_key), MAX_ROWS)
+        rows = min((MEMORY - model.sampling(shards)) * USABLE * room.KV_SHARE // slot, room.MAX_ROWS)
         batch = min((MEMORY - model.learning(shards)) * USABLE // per_token, LARGEST_BATCH[0])
         if rows >= 1 and batch >= length:
             break

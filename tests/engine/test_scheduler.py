@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 
 from ponder import PonderError
 from ponder.core.records import Problem, Sampling
-from ponder.engine import Engine, Request, pooled
+from ponder.engine import Engine, Request, pooled, room
 from ponder.engine.sampler import draw, key
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
 from ponder.thinking.prompts import prompt_all
 
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
+ROW_BYTES = tiny.VOCABULARY * room.LOGIT_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def watch(policy):
 def test_a_trace_depends_on_its_seed_and_not_on_its_company(policy, shapes, slots, temperature):
     requests = [Request(list(range(40, 40 + n)), range(10 * i, 10 * i + k)) for i, (n, k) in enumerate(shapes)]
     sampling = Sampling(10, temperature)
-    engine = Engine(policy, slots * 16 * TOKEN_BYTES)
+    engine = Engine(policy, slots * (16 * TOKEN_BYTES + ROW_BYTES))
     for request, group in zip(requests, engine.generate(requests, sampling), strict=True):
         alone = [engine.generate([Request(request.prompt, [seed])], sampling)[0][0] for seed in request.seeds]
         assert [trace.tokens for trace in group] == [trace.tokens for trace in alone]
@@ -49,7 +50,7 @@ def test_a_trace_depends_on_its_seed_and_not_on_its_company(policy, shapes, slot
 def test_memory_is_bounded_rows_are_replaced_and_each_prompt_is_computed_once():
     policy = tiny.policy(eos=range(6, 36))
     limit = 3 * 40 * TOKEN_BYTES
-    engine = Engine(policy, limit)
+    engine = Engine(policy, limit + 3 * ROW_BYTES)
     seen = watch(policy)
     groups = engine.generate([Request([40 + i] * 10, range(5 * i, 5 * i + 5)) for i in range(4)], Sampling(30))
     assert sum(shape[1] for shape, pool in seen if pool is None) == 4 * 10
@@ -63,9 +64,9 @@ def test_memory_is_bounded_rows_are_replaced_and_each_prompt_is_computed_once():
 @pytest.mark.parametrize("name", ["qwen3", "sliding", "soft-capped", "learned-positions"])
 @pytest.mark.parametrize(("slots", "prefills"), [(2, 3), (4, 1)])
 def test_a_long_prompt_goes_in_pieces_and_is_kept_only_if_there_is_room(name, slots, prefills, monkeypatch):
-    monkeypatch.setattr(pooled, "PREFILL_TOKENS", 16)
+    monkeypatch.setattr(room, "LARGEST_PIECE", 16)
     engine = Engine(tiny.policy(name))
-    monkeypatch.setattr(engine, "slots_beside_packing", lambda length: slots)
+    monkeypatch.setattr(engine, "slots", lambda length: slots)
     engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
     seen = watch(engine.policy)
     groups = engine.generate([Request([9, 8], [0]), Request(list(range(40, 73)), range(5))], Sampling(4))
@@ -79,14 +80,14 @@ def test_a_wider_pool_gives_a_long_prompt_the_same_states(monkeypatch):
     policy, prompt = tiny.policy(dtype=torch.bfloat16), list(range(40, 73))
     with torch.no_grad():
         whole = pooled.PooledDecoder(policy, 1, 40).start([prompt])
-        monkeypatch.setattr(pooled, "PREFILL_TOKENS", 16)
+        monkeypatch.setattr(pooled.PooledDecoder, "piece", 16)
         monkeypatch.setattr(pooled, "working_dtype", lambda like: torch.float32)
         torch.testing.assert_close(pooled.PooledDecoder(policy, 1, 40).start([prompt]), whole, atol=0.05, rtol=0)
 
 
 def test_traces_that_agree_share_a_row():
     policy = tiny.policy()
-    engine = Engine(policy, 8 * 8 * TOKEN_BYTES)
+    engine = Engine(policy, 8 * (8 * TOKEN_BYTES + ROW_BYTES))
     seen = watch(policy)
     [group] = engine.generate([Request([40, 41], range(8))], Sampling(6, temperature=0))
     assert [len(trace.tokens) for trace in group] == [6] * 8

@@ -17,13 +17,13 @@ from ponder.core.events import log
 from ponder.core.fields import DEFAULT_RANK, Recompute, flag
 from ponder.core.run import Row
 from ponder.core.settings import Running, Training
+from ponder.engine.room import KV_SHARE
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
 from ponder.models.policy import Policy
 from ponder.train.costs import Costs, can_recompute_cheaply
 
 USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragmentation
-KV_SHARE = 0.7  # of that; the rest is for prefills and logits
 # For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
 

@@ -1,4 +1,4 @@
-"""The engine: it sizes KV memory, draws tokens, and leaves the order of the work to the scheduler."""
+"""The engine: it draws tokens, and leaves the order of the work to the scheduler."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +16,11 @@ from ponder.core.records import Sampling, Trace
 from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
+from ponder.engine.pooled import PooledDecoder
+from ponder.engine.room import Room
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
-from ponder.models import adapters, linear, memory, sizes
+from ponder.models import adapters, linear, memory
 from ponder.models.attention import working_dtype
 from ponder.models.device import fetch
 from ponder.models.head import log_probs
@@ -26,8 +28,6 @@ from ponder.models.policy import Policy
 from ponder.models.shortcuts import Forwards, replaced
 from ponder.thinking.budget import Budget, longest_reply
 from ponder.thinking.sweep import Sweep
-
-MAX_ROWS = 256
 
 # Sees a trace so far and the token just drawn for it. Returns a token to force in its place, or None.
 Steer = Callable[[Trace, int], int | None]
@@ -45,22 +45,15 @@ class Request:
 class Engine:
     def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
         self.policy = policy
-        self.kv_bytes = memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes
         self.decoder_kind = choose_decoder(policy)
         like = policy.core.get_input_embeddings().weight
         width = (like.dtype if self.decoder_kind is CompiledDecoder else working_dtype(like)).itemsize
-        self._token_bytes = sizes.keys_and_values(policy.config) * width
+        self.room = Room(policy, memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes, width)
         self._packs_exactly: bool | None = None  # until it is first tried
 
     def slots(self, length: int) -> int:
-        """How many sequences of this length fit in KV memory at once."""
-        needed = self._slot_bytes(length)
-        if needed > self.kv_bytes:
-            raise PonderError(
-                f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
-                f"limit is {self.kv_bytes / 1e9:.2g} GB. Lower --max-tokens, or allow more with --memory or --kv-gb."
-            )
-        return int(min(self.kv_bytes // needed, MAX_ROWS))
+        """How many sequences of this length run at once."""
+        return self.room.slots(length, linear.packed_bytes(self.policy.core))
 
     def generate(
         self,
@@ -96,7 +89,7 @@ class Engine:
             self.draw(decoder, sampling, steer, rows, self.policy.head(states))
 
         while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
-            slots = min(self.slots_beside_packing(length), len(sweeps))
+            slots = min(self.slots(length), len(sweeps))
             try:
                 with self.decoding(slots, length) as decoder:
                     return schedule(decoder, sweeps, extend, tick, done)
@@ -104,23 +97,17 @@ class Engine:
                 if not memory.is_exhausted(error) or slots <= 1:
                     raise
             # Every trace has its own seed, so fewer at a time give the same ones.
-            self.kv_bytes = slots // 2 * self._slot_bytes(length)
+            self.room.limit = slots // 2 * self.room.slot(length)
             log.warning("Memory ran out, so sampling goes on with %d traces at a time.", slots // 2)
         return None
 
-    def slots_beside_packing(self, length: int) -> int:
-        """Packed weights are worth up to a quarter of the slots."""
-        packing = -(-linear.packed_bytes(self.policy.core) // self._slot_bytes(length))
-        slots = self.kv_bytes // self._slot_bytes(length)
-        return min(slots - packing * (4 * packing <= slots), self.slots(length))
-
     @contextmanager
     def decoding(self, slots: int, length: int) -> Iterator[Decoder]:
-        with torch.no_grad(), replaced(self._packed(spare=self.kv_bytes - slots * self._slot_bytes(length))):
-            yield self.decoder_kind(self.policy, slots, length)
-
-    def _slot_bytes(self, length: int) -> int:
-        return length * self._token_bytes
+        with torch.no_grad(), replaced(self._packed(spare=self.room.limit - slots * self.room.slot(length))):
+            decoder = self.decoder_kind(self.policy, slots, length)
+            if isinstance(decoder, PooledDecoder):
+                decoder.piece = self.room.piece
+            yield decoder
 
     def _packed(self, spare: int) -> Forwards:
         # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.

@@ -7,18 +7,17 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from ponder.engine.room import LARGEST_PIECE
 from ponder.models.attention import Layer, Plan, attend, mask_bias, working_dtype
 from ponder.models.policy import Policy
 from ponder.models.tree import merge
 from ponder.models.tree_plan import TreePlan
 
-PREFILL_TOKENS = 2048  # in one pass, which bounds its activations
-
 
 class PooledDecoder:
     """Row i lives in slot i, so attention reads the pool in place."""
 
-    can_undo, extra_tokens = True, 0
+    can_undo, extra_tokens, piece = True, 0, LARGEST_PIECE
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
         self.policy = policy
@@ -42,7 +41,7 @@ class PooledDecoder:
             states.append(self._last[2])
         while waiting:
             batch = [waiting.pop()]
-            while waiting and sum(map(len, batch)) + len(waiting[-1]) <= PREFILL_TOKENS:
+            while waiting and sum(map(len, batch)) + len(waiting[-1]) <= self.piece:
                 batch.append(waiting.pop())
             states += self._prefill(batch)
         return torch.stack(states)
@@ -74,12 +73,12 @@ class PooledDecoder:
     def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
         """Several short prompts in one pass, or a long one in pieces."""
         first, self._last = len(self.lengths), None
-        for done in range(0, len(prompts[0]), PREFILL_TOKENS):
-            states = self._piece([prompt[done : done + PREFILL_TOKENS] for prompt in prompts], first, done)
+        for done in range(0, len(prompts[0]), self.piece):
+            states = self._piece([prompt[done : done + self.piece] for prompt in prompts], first, done)
         for prompt in prompts:
             self._seat(prompt)
         last = prompts[-1]
-        if len(last) <= PREFILL_TOKENS or self.slots >= 4:  # or else the copy is large beside the pool
+        if len(last) <= self.piece or self.slots >= 4:  # or else the copy is large beside the pool
             self._last = last, self.pool[:, :, len(self.lengths) - 1, :, : len(last)].clone(), states[-1]
         return list(states)
 

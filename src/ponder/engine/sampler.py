@@ -25,7 +25,8 @@ def draw(log_probs: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
     hardly ever moved by rounding in the logits, and it takes 2√V random numbers in place of V.
     """
     side = math.isqrt(log_probs.shape[-1] - 1) + 1
-    blocks = functional.pad(log_probs.exp(), (0, side * side - log_probs.shape[-1])).view(-1, side, side)
+    blocks = functional.pad(log_probs, (0, side * side - log_probs.shape[-1]), value=-math.inf)
+    blocks = blocks.exp_().view(-1, side, side)
     noise = _exponential(keys, 2 * side)
     block = (blocks.sum(-1)[rows] / noise[:, :side]).argmax(-1)
     return block * side + (blocks[rows, block] / noise[:, side:]).argmax(-1)

@@ -18,14 +18,14 @@ from ponder.engine.scheduler import schedule
 from ponder.serve.sample import Alternatives, Sample
 from ponder.thinking.sweep import Sweep
 
-ROWS = 256  # of a prompt's logits at a time
+ROWS = 256  # of a prompt's logits at a time, at most
 
 
 class Batch:
     def __init__(self, engine: Engine, context: int, most: int) -> None:
         self.engine, self.context = engine, context
         self.chat, self.vocabulary = engine.policy.chat, engine.policy.vocabulary
-        self.slots = min(most, engine.slots_beside_packing(context))
+        self.slots = min(most, engine.slots(context))
         self._arriving: queue.SimpleQueue[Sequence[Sample] | None] = queue.SimpleQueue()
         self._running: dict[Sweep, Sample] = {}
         self._closed = False
@@ -97,9 +97,10 @@ class Batch:
     def _score_prompt(self, sample: Sample) -> None:
         policy, prompt = self.engine.policy, sample.trace.prompt
         states = policy.states([prompt])[0][: len(prompt) - 1]
-        for start in range(0, len(states), ROWS):
+        rows = min(ROWS, 1 + self.engine.room.spare // self.engine.room.logits)
+        for start in range(0, len(states), rows):
             found = _alternatives(
-                policy.head(states[start : start + ROWS]), prompt[start + 1 : start + 1 + ROWS], sample
+                policy.head(states[start : start + rows]), prompt[start + 1 : start + 1 + rows], sample
             )
             sample.logprobs |= enumerate(found, start + 1 - len(prompt))
 

@@ -1,0 +1,55 @@
+"""Sampling stays within its memory, by the profiler's count of what is allocated."""
+
+from itertools import accumulate
+
+import pytest
+import tiny
+from torch.profiler import ProfilerActivity, profile
+
+from ponder.core.records import Sampling
+from ponder.engine import Engine, Request
+from ponder.engine.room import KV_SHARE
+
+LIMIT = 2_000_000
+
+
+def peak(engine, requests, sampling):
+    engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        engine.generate(requests, sampling)
+    events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def prompts(count, length):
+    return [Request([40 + (i + j) % 200 for j in range(length)], [i]) for i in range(count)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "hybrid"])
+@pytest.mark.parametrize("sampling", [Sampling(2), Sampling(2, 0.7, top_k=20, top_p=0.9, confidence=True)])
+def test_logits_count_where_the_vocabulary_is_large(name, sampling):
+    engine = Engine(tiny.policy(name, vocab_size=20_000), LIMIT)
+    assert LIMIT / 2 < peak(engine, prompts(40, 3), sampling) < LIMIT / KV_SHARE
+
+
+@pytest.mark.parametrize(
+    ("name", "wide"),
+    [
+        ("qwen3", {"intermediate_size": 512}),
+        ("qwen3", {"num_hidden_layers": 12}),
+        ("experts", {"moe_intermediate_size": 128, "num_experts_per_tok": 4}),
+        (
+            "learned-positions",
+            {"hidden_size": 96, "intermediate_size": None, "head_dim": None, "num_key_value_heads": None},
+        ),
+        ("dynamic-rope", {"intermediate_size": 512}),
+    ],
+)
+def test_a_prefill_takes_what_the_slots_leave(name, wide):
+    engine = Engine(tiny.policy(name, **wide), LIMIT)
+    assert LIMIT / 3 < peak(engine, prompts(30, 100), Sampling(2)) < LIMIT / KV_SHARE
+
+
+@pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
+def test_a_sequence_runs_if_only_its_keys_and_values_fit(name):
+    assert Engine(tiny.policy(name), 4000).slots(6) == 1
