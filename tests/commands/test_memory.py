@@ -21,7 +21,7 @@ from ponder.core import team
 from ponder.core.records import Sampling
 from ponder.core.settings import EvalSettings, SftSettings
 from ponder.engine.pooled import PooledDecoder
-from ponder.models import memory
+from ponder.models import memory, quantized
 from ponder.models.compiled import library
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
@@ -93,7 +93,7 @@ def test_a_model_is_sharded_only_if_it_does_not_fit_and_refused_only_if_its_shar
     def way(size, ranks):
         free(int(size))
         with team.joined(team.Team(0, ranks, exchange=lambda value: [value] * ranks)):
-            planning.admit(settings, policy.core)
+            planning.admit(settings, {}, policy.core)
             return planning.plan(settings, policy, 32, {}).get("parallel")
 
     assert [way(5 * weights, 1), way(5 * weights, 8), way(3 * weights, 8)] == [None, "replicated", "sharded"]
@@ -171,7 +171,7 @@ def test_a_refusal_quotes_the_cap_and_offers_no_flag_that_it_would_reject(free):
         skeleton = tiny.model(hidden_size=4096, intermediate_size=16384, num_hidden_layers=8)
     settings = SftSettings(model="m", data="d", out="o", device="cpu", memory="4.1GB", parallel="sharded")
     with pytest.raises(ponder.PonderError, match=r"--memory allows 4\.1 GB.\n.*--lora") as refusal:
-        planning.admit(settings, skeleton)
+        planning.admit(settings, {}, skeleton)
     assert "--quantize" not in str(refusal.value)
 
 
@@ -180,6 +180,27 @@ def test_a_large_rank_is_told_of_a_smaller_one(grpo, free):
     with pytest.raises(ponder.PonderError, match="With --lora 16 it needs"):
         grpo(lora=1024)
     assert grpo(lora=16, steps=1)["lora"] == 16
+
+
+def test_an_adapter_that_continues_is_sized_at_its_own_rank(grpo, free, tmp_path, monkeypatch):
+    free(1000 * MB)
+    grpo("small", lora=2, steps=1)
+    grpo("large", lora=1024, steps=1)
+    free(8 * MB)
+    grpo("on", model=tmp_path / "small", lora=1024, steps=1)
+    # 1,024 by the 2 layers' 464 inputs and outputs each, at 16 bytes a weight, are 15 MB.
+    monkeypatch.setattr(quantized, "read", lambda *_: pytest.fail("the weights were read"))
+    with pytest.raises(ponder.PonderError, match="This job needs") as refusal:
+        grpo(model=tmp_path / "large", lora=32)
+    assert "--lora" not in str(refusal.value)
+
+
+def test_a_run_that_has_begun_is_told_that_other_flags_need_another_folder(grpo, free):
+    free(1000 * MB)
+    grpo(lora=1024, steps=1)
+    free(8 * MB)
+    with pytest.raises(ponder.PonderError, match=r"With --lora 16 .*\n(.*\n)*.*this run resumes.*another --out"):
+        grpo(lora=1024, steps=2)
 
 
 def test_a_model_stored_in_4_bits_is_not_told_to_quantise(grpo, free, tmp_path):
@@ -266,7 +287,7 @@ def test_a_model_that_peft_cannot_adapt_is_refused_for_its_size_and_not_sent_to_
         skeleton = MambaForCausalLM(MambaConfig())
     free(1000 * MB)
     with pytest.raises(ponder.PonderError, match="needs at least") as refusal:
-        planning.admit(SftSettings(model="m", data="d", out="o", device="cpu"), skeleton)
+        planning.admit(SftSettings(model="m", data="d", out="o", device="cpu"), {}, skeleton)
     assert "--lora" not in str(refusal.value)
 
 

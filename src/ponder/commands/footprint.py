@@ -35,7 +35,7 @@ class Footprint:
         elif settings.quantize:
             weights -= sum(weight.numel() for weight in linear) * (width - quantized.BYTES_PER_WEIGHT)
         if isinstance(settings, Training) and settings.lora:
-            trained = adapters.foreseen(skeleton, settings.lora)
+            trained = adapters.stored(skeleton) or adapters.foreseen(skeleton, settings.lora)
             weights += sum(trained) * width
         elif isinstance(settings, Training) and settings.freeze_embeddings:
             frozen = {head.weight, skeleton.get_input_embeddings().weight}

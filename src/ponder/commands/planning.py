@@ -5,16 +5,16 @@ Sampling and the backward pass take turns, so each may use all that the weights 
 
 import gc
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
 
 from ponder.commands.footprint import Footprint, width_of
+from ponder.commands.refusals import gigabytes, refusal, savings
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
-from ponder.core.fields import DEFAULT_RANK, Recompute, flag
+from ponder.core.fields import Recompute, flag
 from ponder.core.run import Row
 from ponder.core.settings import Running, Training
 from ponder.engine.room import KV_SHARE
@@ -28,27 +28,26 @@ USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragm
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
 
 
-def admit(settings: Running, skeleton: Any) -> None:
+def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
     """Refuse a job from the model's config alone, before its weights are read."""
     if isinstance(settings, Training):
         quantized.require_trainable(skeleton.config, lora=bool(settings.lora))
     gc.collect()  # a model that an earlier job left behind
-    taken = memory.used(choose_device(settings.device))
-    allowed, needed = _allowed(settings, taken), taken + _least(settings, skeleton)
-    if needed <= allowed:
+    taken, allowed = memory.standing(choose_device(settings.device), settings.memory)
+    if (needed := taken + _least(settings, skeleton)) <= allowed:
         return
     advice = []
-    for flags, smaller in _savings(settings, quantized.stored_as(skeleton.config)).items():
+    for flags, smaller in savings(settings, skeleton).items():
         with suppress(PonderError):  # peft cannot adapt every model
             if (size := taken + _least(smaller, skeleton)) < max(allowed, 0.9 * needed):
-                advice.append(f"With {flags} it needs at least {_gb(size)}.")
+                advice.append(f"With {flags} it needs at least {gigabytes(size)}.")
     if isinstance(settings, Training) and not settings.quantize and settings.parallel != "replicated":
         enough = (
             count for count in (2**n for n in range(1, 11)) if taken + _least(settings, skeleton, count) < allowed
         )
         if settings.device != "cpu" and (count := next(enough, None)):
             advice.append(f"Sharded over {count} such devices, it would fit: see --devices.")
-    raise _refusal(settings, needed, allowed, advice)
+    raise refusal(settings, earlier, needed, allowed, advice)
 
 
 def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
@@ -57,8 +56,9 @@ def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: 
     No sequence has over `longest` tokens, and no prompt over `prompt`. A resumed run keeps its `earlier` sizes while
     they fit at all, because sizes affect rounding.
     """
-    taken = memory.used(policy.device)
-    taken, allowed = min(team.gather((taken, _allowed(settings, taken))), key=lambda pair: pair[1] - pair[0])
+    taken, allowed = min(
+        team.gather(memory.standing(policy.device, settings.memory)), key=lambda pair: pair[1] - pair[0]
+    )
     attempt = partial(team.leading(_plan), settings, policy, longest, prompt, earlier, taken, allowed)
     *preferred, last = _ways(settings, team.size())
     for shards in preferred:
@@ -86,9 +86,9 @@ def _plan(
             log.warning("%s %g may take more memory than there is: about %g fits.", flag(name), given, fits)
         return given or (earlier[name] if earlier.get(name, math.inf) <= fits / USABLE else min(fits, most))
 
-    savings = [f"{flags} would need less." for flags in _savings(settings, getattr(policy.core, "stored_as", None))]
+    smaller = [f"{flags} would need less." for flags in savings(settings, policy.core)]
     if allowed < (needed := taken + _short_sequence(settings, policy.config)):
-        raise _refusal(settings, needed, allowed, savings)
+        raise refusal(settings, earlier, needed, allowed, smaller)
     kv_gb = float(f"{(allowed - taken) * USABLE * KV_SHARE / 1e9:.3g}")
     most_kv = kv_gb if gpu else round(memory.total(policy.device) / 4e9, 3)
     if not isinstance(settings, Training):
@@ -111,16 +111,9 @@ def _plan(
         advice = [f"{shorter}: lower --max-tokens, --max-prompt-tokens or --max-length."] if fits > 0 else []
         advice += ["--recompute layers would need less."] * (level != "layers")
         needed = taken + (fixed + longest * each) / USABLE
-        raise _refusal(settings, needed, allowed, advice + savings)
+        raise refusal(settings, earlier, needed, allowed, advice + smaller)
     batch_tokens = settle("batch_tokens", fits, LARGEST_BATCH[not gpu])
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
-
-
-def _allowed(settings: Running, taken: int) -> int:
-    device = choose_device(settings.device)
-    there = min(taken + memory.free(device), memory.total(device))
-    # Ordinary memory can be swapped, so there the user may claim more than is free.
-    return min(settings.memory, there if device.type == "cuda" else memory.total(device)) if settings.memory else there
 
 
 def _least(settings: Running, skeleton: Any, ranks: int = 0) -> float:
@@ -133,28 +126,3 @@ def _least(settings: Running, skeleton: Any, ranks: int = 0) -> float:
 
 def _short_sequence(settings: Running, config: Any) -> int:
     return 512 * sizes.keys_and_values(config) * width_of(settings)
-
-
-def _savings(settings: Running, stored_as: str | None) -> dict[str, Running]:
-    """Flags that would make the weights and their training smaller, each with the settings that it gives."""
-    unquantisable = stored_as or settings.device == "mps" or getattr(settings, "parallel", None) == "sharded"
-    half, four_bits = {"dtype": "bfloat16"}, {} if unquantisable else {"quantize": True}
-    rank = getattr(settings, "lora", 0)
-    lora = {"lora": min(rank or DEFAULT_RANK, DEFAULT_RANK)} if isinstance(settings, Training) else {}
-    typed = {"dtype": "--dtype bfloat16", "lora": f"--lora {DEFAULT_RANK}" if rank else "--lora"}
-    savings = {}
-    for changes in (half, lora, lora | half, lora | half | four_bits):
-        if new := [typed.get(name, flag(name)) for name, value in changes.items() if getattr(settings, name) != value]:
-            savings[" ".join(new)] = settings.model_copy(update=changes)
-    return savings
-
-
-def _refusal(settings: Running, needed: float, allowed: int, advice: list[str]) -> PonderError:
-    there = _gb(allowed, math.floor)
-    limit = f"--memory allows {there}" if settings.memory == allowed else f"{settings.device} has {there} free"
-    advice = advice or ["Allow it more, or use a smaller model."]
-    return PonderError("\n".join([f"This job needs at least {_gb(needed)} of memory, and {limit}.", *advice]))
-
-
-def _gb(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
-    return f"{rounded(round(size / 1e8, 4)) / 10:,.1f} GB"

@@ -52,7 +52,7 @@ def usual_reply(policy: Policy) -> int:
 def load(settings: J, earlier: Row) -> tuple[J, Policy]:
     """The model, and the settings with its precision. `earlier` are those of a run that is being resumed."""
     chosen = fill(settings, dtype=choose_dtype(choose_device(settings.device)))
-    policy = load_as(chosen, partial(planning.admit, chosen))
+    policy = load_as(chosen, partial(planning.admit, chosen, earlier))
     if settings.dtype or earlier.get("dtype") == chosen.dtype or not is_blurred(policy):
         return chosen, policy
     log.info("This model's logits are too large for bfloat16 to tell them apart, so it runs in float32.")

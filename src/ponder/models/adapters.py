@@ -1,6 +1,7 @@
 """LoRA adapters, and the tie between an adapter and the weights that it was trained on."""
 
 import json
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from ponder.core.errors import PonderError
@@ -40,6 +42,18 @@ def is_adapted(model: Any) -> bool:
 def base_name(config_file: str) -> str:
     """The model that an adapter's config says it belongs to."""
     return str(json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path"))
+
+
+def note_stored(model: Any, file: str) -> None:
+    """Let a model, or its skeleton, know of the adapter that it comes with."""
+    with safe_open(file, "pt") as opened:
+        names = [name for name in opened.keys() if "lora_" in name]  # noqa: SIM118 (it is no dict)
+        model.stored_adapter = [math.prod(opened.get_slice(name).get_shape()) for name in names]
+
+
+def stored(model: Any) -> list[int]:
+    """The size of each weight in that adapter."""
+    return getattr(model, "stored_adapter", [])
 
 
 def add(base: Any, rank: int, seed: int) -> Any:

@@ -41,9 +41,7 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
 
     tokenizer: Any = AutoTokenizer.from_pretrained(out, trust_remote_code=False)
     with without_hub_kernels():
-        options = quantized.stored_options(stored, SAFE | {"dtype": getattr(torch, dtype)})
-        model: Any = AutoModelForCausalLM.from_pretrained(out, **options)
-    quantized.finish_loading(model, stored, options["dtype"])
+        model, _ = quantized.read(AutoModelForCausalLM, out, stored, SAFE | {"dtype": getattr(torch, dtype)})
     quantized.keep_trainable(model)  # a repacked layer rounds differently
     with torch.no_grad():
         logits = model.to(device)(torch.tensor([tokens], device=device)).logits[0].float()

@@ -112,12 +112,18 @@ def _read(
 
     if not (adapter_config := find("adapter_config.json")):
         return _read_base(source, device, options, admit, widen)
-    if not find("adapter_model.safetensors"):
+    if not (weights := find("adapter_model.safetensors")):
         raise ValueError("it has no adapter_model.safetensors.")
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, device, options, admit, widen)
+
+    def admit_adapted(skeleton: Any) -> None:
+        adapters.note_stored(skeleton, weights)
+        admit(skeleton)
+
+    base, tokenizer = _read(base_name, device, options, admit_adapted, widen)
+    adapters.note_stored(base, weights)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):
@@ -130,22 +136,21 @@ def _read_base(
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     quantize, stored = "quantization_config" in options, quantized.stored_as(config)
-    options = quantized.stored_options(stored, options)
+    quantized.require_readable(stored, quantize=quantize)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, **BUILT_IN)
+        skeleton: Any = AutoModelForCausalLM.from_config(config, **BUILT_IN)
+    skeleton.stored_as = stored
     admit(skeleton)
     # Experts are stored apart, and stacked as they load.
     experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
     if quantize and experts > 0.1:
         log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
-    converted = experts or "quantization_config" in options or skeleton.dtype != options["dtype"]
+    converted = experts or quantize or stored in quantized.WIDENED or skeleton.dtype != options["dtype"]
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
-        loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options, **SAFE)
-    model, report = loaded
+        model, report = quantized.read(AutoModelForCausalLM, source, stored, options | SAFE)
     model.stored_as, model.narrowed = stored, model.dtype == torch.bfloat16 != skeleton.dtype and not stored
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
-    quantized.finish_loading(model, stored, options["dtype"])
     if widen and quantized.stays_quantised(config):
         quantized.widen(model, options["dtype"])
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)

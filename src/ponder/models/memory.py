@@ -44,6 +44,14 @@ def free(device: torch.device) -> int:
     return int(psutil.virtual_memory().available) // team.neighbours()
 
 
+def standing(device: torch.device, cap: int | None) -> tuple[int, int]:
+    """What this process holds, and the most that it may."""
+    taken = used(device)
+    there = min(taken + free(device), total(device))
+    # Ordinary memory can be swapped, so there the user may claim more than is free.
+    return taken, min(cap, there if device.type == "cuda" else total(device)) if cap else there
+
+
 def tune_allocator(device: torch.device) -> None:
     if device.type == "cpu":
         # oneDNN and PyTorch each keep 1,024 compiled products, one for every number of rows: over a gigabyte in all.
@@ -55,7 +63,7 @@ def tune_allocator(device: torch.device) -> None:
 def claimed(device: torch.device, cap: int | None) -> AbstractContextManager[None]:
     """Hold the allocator to `cap`. A GPU's refuses to pass it, and a CPU's gives back what it has freed."""
     if device.type == "cpu":
-        return heap.watched(min(cap or used(device) + free(device), total(device)))
+        return heap.watched(standing(device, cap)[1])
     return _on_gpu(device, cap) if device.type == "cuda" else nullcontext()
 
 

@@ -47,13 +47,11 @@ def _read(name: str) -> tuple[Any, list[str]]:
     adapter = find_adapter_config_file(name)
     base = adapters.base_name(adapter) if adapter else name
     stored = quantized.stored_as(AutoConfig.from_pretrained(base, trust_remote_code=False))
-    options = quantized.stored_options(stored, SAFE)
+    options = SAFE
     if adapter:  # its base may be a language model, or have another head
         quantized.import_safely()  # the base may be an adapter too, for which transformers imports peft
         options = options | {"num_labels": 1, "ignore_mismatched_sizes": True}
-    loaded: Any = AutoModelForSequenceClassification.from_pretrained(base, output_loading_info=True, **options)
-    model, report = loaded
-    quantized.finish_loading(model, stored, model.dtype)
+    model, report = quantized.read(AutoModelForSequenceClassification, base, stored, options)
     untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     if not adapter:
         return model, untrained

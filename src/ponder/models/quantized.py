@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,22 +79,28 @@ def require_trainable(config: Any, *, lora: bool) -> None:
         raise PonderError("This model's weights are stored quantised, and so cannot learn. Add --lora.")
 
 
-def stored_options(method: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """Left alone, transformers would run most quantised formats on kernels from the Hub."""
-    if not method:
-        return options
-    if "quantization_config" in options and method != "bitsandbytes":
+def require_readable(method: str | None, *, quantize: bool = False) -> None:
+    if method and quantize and method != "bitsandbytes":
         raise PonderError(f"This model's weights are quantised already, as {method}. Leave --quantize out.")
+    if method and method not in (*WIDENED, *FROM_PACKAGES):
+        raise ValueError(f"its weights are quantised as {method}. Give the model that they were made from.")
+
+
+def read(kind: Any, source: str | Path, method: str | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model and its loading report. Left alone, transformers would run most formats on kernels from the Hub."""
+    require_readable(method)
     if method in WIDENED:
         warnings.filterwarnings("ignore", "You passed `quantization_config`")  # which is how to ask for this
-        return options | {"quantization_config": WIDENED[method](dequantize=True)}
-    if method not in FROM_PACKAGES:
-        raise ValueError(f"its weights are quantised as {method}. Give the model that they were made from.")
-    import_safely()
-    return {name: value for name, value in options.items() if name != "quantization_config"}
+        options = options | {"quantization_config": WIDENED[method](dequantize=True)}
+    elif method:
+        import_safely()
+        options = {name: value for name, value in options.items() if name != "quantization_config"}
+    model, report = kind.from_pretrained(source, output_loading_info=True, **options)
+    _finish(model, method, options.get("dtype", model.dtype))
+    return model, report
 
 
-def finish_loading(model: Any, method: str | None, dtype: torch.dtype) -> None:
+def _finish(model: Any, method: str | None, dtype: torch.dtype) -> None:
     """Give a model that was stored quantised the precision that was asked for."""
     if method == "mxfp4":  # transformers 5.17 widens it to bfloat16 alone, and would save all experts under one name
         model._weight_conversions = None

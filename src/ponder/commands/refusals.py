@@ -1,0 +1,42 @@
+"""What a job that does not fit is told."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ponder.core.errors import PonderError
+from ponder.core.fields import DEFAULT_RANK, flag
+from ponder.core.run import Row
+from ponder.core.settings import Running, Training
+from ponder.models import adapters
+
+
+def savings(settings: Running, model: Any) -> dict[str, Running]:
+    """Flags that would make the weights and their training smaller, each with the settings that it gives."""
+    sharded = getattr(settings, "parallel", None) == "sharded"
+    unquantisable = getattr(model, "stored_as", None) or settings.device == "mps" or sharded
+    half, four_bits = {"dtype": "bfloat16"}, {} if unquantisable else {"quantize": True}
+    rank = getattr(settings, "lora", 0)
+    smaller = rank if adapters.stored(model) else min(rank, DEFAULT_RANK)  # an adapter continues at its own
+    lora = {"lora": smaller or DEFAULT_RANK} if isinstance(settings, Training) else {}
+    typed = {"dtype": "--dtype bfloat16", "lora": f"--lora {DEFAULT_RANK}" if rank else "--lora"}
+    found = {}
+    for changes in (half, lora, lora | half, lora | half | four_bits):
+        if new := [typed.get(name, flag(name)) for name, value in changes.items() if getattr(settings, name) != value]:
+            found[" ".join(new)] = settings.model_copy(update=changes)
+    return found
+
+
+def refusal(settings: Running, earlier: Row, needed: float, allowed: int, advice: list[str]) -> PonderError:
+    there = gigabytes(allowed, math.floor)
+    limit = f"--memory allows {there}" if settings.memory == allowed else f"{settings.device} has {there} free"
+    lines = [f"This job needs at least {gigabytes(needed)} of memory, and {limit}.", *advice]
+    if earlier:
+        lines.append("With more memory this run resumes. Other precisions, adapters or lengths need another --out.")
+    elif not advice:
+        lines.append("Allow it more, or use a smaller model.")
+    return PonderError("\n".join(lines))
+
+
+def gigabytes(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
+    return f"{rounded(round(size / 1e8, 4)) / 10:,.1f} GB"
