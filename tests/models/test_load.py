@@ -189,6 +189,12 @@ def test_a_model_that_is_not_causal_is_refused(folder):
         load_policy(str(folder), CPU)
 
 
+def test_so_is_one_without_a_stack_of_layers(tmp_path):
+    transformers.BltConfig().save_pretrained(tmp_path)
+    with pytest.raises(PonderError, match="one stack of layers"):
+        load_policy(str(tmp_path), CPU)
+
+
 def test_an_adapter_is_tied_to_the_weights_that_it_was_trained_on(folder, tmp_path):
     load_policy(str(folder), CPU, lora=2).save(tmp_path / "adapter")
     # Unmerged, since bfloat16 would round a small adapter away.

@@ -126,7 +126,7 @@ def _check(step: Step, made: set[str]) -> None:
         for name in settings.reward_for.keys() - {settings.data, *settings.mix}:
             if Path(name).suffix in SUFFIXES:  # or else it may be a value of data_source
                 raise PonderError(f"reward_for names {name}, which is neither its data nor in its mix.")
-        if made.isdisjoint(named_in({key: step.values.get(key) for key in REWARDS})):
+        if made.isdisjoint(named_in(step.values, REWARDS)):
             with open_rewards(settings):
                 pass
     if scorer := getattr(settings, "scorer", None):
@@ -159,7 +159,7 @@ def _stamp(step: Step) -> str:
                 digest.update(hashlib.file_digest(file, "blake2b").digest())
         for each in sorted((path / "model" if (path / "model").is_dir() else path).rglob("*")):
             digest.update(f"{each.name} {each.stat().st_size} {each.stat().st_mtime_ns}".encode())
-    for spec in named_in({key: step.values.get(key) for key in REWARDS}):
+    for spec in named_in(step.values, REWARDS):
         if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", spec):  # its code may be in other files too
             digest.update(Rewards([spec]).fingerprint().encode())
     return digest.hexdigest()[:32]

@@ -207,7 +207,7 @@ def _arms(named: Any, varied: Any) -> dict[str, Row]:
     return {"+".join(name for name, _ in arm): {k: v for _, own in arm for k, v in own.items()} for arm in arms}
 
 
-def named_in(values: Row) -> Iterator[str]:
+def named_in(values: Row, keys: set[str] = PATHS | REWARDS) -> Iterator[str]:
     """The data, models and files of code that these settings name."""
 
     def within(value: Any) -> Iterator[str]:
@@ -217,7 +217,7 @@ def named_in(values: Row) -> Iterator[str]:
         elif isinstance(value, str):
             yield PREFIX.sub("", value, count=1)
 
-    return within([value for key, value in values.items() if key in PATHS | REWARDS])
+    return within([value for key, value in values.items() if key in keys])
 
 
 def _table(value: Any, name: str, plain: bool = False) -> Row:

@@ -135,6 +135,8 @@ def _read_base(
     source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if not hasattr(config.get_text_config(), "num_hidden_layers"):
+        raise ValueError(f"ponder needs one stack of layers, and {config.model_type} models have none.")
     quantize, stored = "quantization_config" in options, quantized.stored_as(config)
     quantized.require_readable(stored, quantize=quantize)
     with torch.device("meta"):
