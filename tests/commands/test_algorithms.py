@@ -79,6 +79,14 @@ def test_rules_score_one_source_and_a_reward_model_or_a_judge_another(grpo, tmp_
     assert samples["Hi"]["rewards"]["model"] == pytest.approx(scorer(torch.tensor([ids])).logits.item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["model", "judge"])
+def test_a_local_reward_model_is_loaded_before_memory_is_planned(kind, grpo, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(PonderError, match=r"(?i)cannot load.*empty"):
+        grpo(reward=f"{kind}:{tmp_path / 'empty'}")
+    assert not (tmp_path / "run/config.toml").exists()  # which holds the plan
+
+
 def test_a_language_model_is_not_taken_for_a_reward_model(grpo, tiny_model):
     with pytest.raises(PonderError, match="not a reward model"):
         grpo(reward=f"model:{tiny_model}")

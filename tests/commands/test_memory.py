@@ -261,6 +261,11 @@ def test_only_what_stays_alive_is_counted():
     assert memory.kept_by(lambda: ((weight.T + 1) + 1).exp().sum()) == 4 * 100 * 100 + 4
 
 
+def test_a_peak_counts_what_is_alive_at_one_time():
+    given = torch.ones(1000)
+    assert memory.peak_of(lambda: [float((given + 1).exp().sum()) for _ in range(5)]) == 2 * given.nbytes
+
+
 def test_measuring_takes_no_room_for_what_it_counts():
     def work():
         x, made = torch.ones(100, requires_grad=True), []
@@ -337,6 +342,12 @@ def test_with_no_smaller_batch_left_the_message_says_what_to_change(grpo, monkey
     monkeypatch.setattr("ponder.train.passes.Passes._batch", run_out)
     with pytest.raises(ponder.PonderError, match=r"even for one sequence.*--lora"):
         grpo()
+
+
+def test_a_checkpoint_is_written_in_files_that_fit_where_the_gradients_were(grpo, tmp_path):
+    grpo(model=tiny.save(tmp_path / "wide", hidden_size=256, num_hidden_layers=16), lora=256, steps=1)
+    sizes = [file.stat().st_size for file in (tmp_path / "run").glob("checkpoints/*/*.safetensors")]
+    assert 2 * max(sizes) < sum(sizes) / 3  # a weight has a master and two moments, each the size of its gradient
 
 
 def test_quantize_needs_an_adapter(grpo):

@@ -149,7 +149,7 @@ def test_an_adapted_layer_takes_eight_products_and_follows_an_update(monkeypatch
     engine = Engine(Policy(ours, ChatFormat(tiny.tokenizer(), eos=range(6, 46))))
     engine.decoder_kind = decoders.graphed(engine.policy, tape.record)
     monkeypatch.setattr(engine, "_packed", lambda spare: {})
-    monkeypatch.setattr(engine, "slots", lambda length: 8)
+    monkeypatch.setattr(engine.room, "slots", lambda length: 8)
     ours.load_state_dict(tiny.adapted(stock).state_dict())
     assert_samples_as_stock(engine, stock)
     assert tape.made == 1  # at start-up, before the update

@@ -34,7 +34,7 @@ class Plain(Graphs):
 
 def guessing(policy, slots):
     engine, graphs = Engine(policy), Plain(policy, None)
-    engine.decoder_kind, engine.slots = partial(GraphedDecoder, graphs=graphs), lambda length: slots
+    engine.decoder_kind, engine.room.slots = partial(GraphedDecoder, graphs=graphs), lambda length: slots
     engine._packed = lambda spare: {}
     return engine, graphs
 

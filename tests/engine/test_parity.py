@@ -27,7 +27,7 @@ each_model = pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
 def test_sampling(name, kind, caplog, monkeypatch):
     monkeypatch.setattr(library, "is_available", lambda: kind is CompiledDecoder)
     engine = Engine(tiny.policy(name, eos=range(6, 26)), kv_bytes=100_000)
-    assert engine.slots(45) < 12
+    assert engine.room.slots(45) < 12
     assert engine.decoder_kind is (kind if name in tiny.FAST else StockDecoder)
     assert caplog.text.count("runs on the slower stock cache: it") == (name in tiny.STOCK)
     assert_samples_as_stock(engine, tiny.model(name))

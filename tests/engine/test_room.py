@@ -6,6 +6,7 @@ import pytest
 import tiny
 from torch.profiler import ProfilerActivity, profile
 
+from ponder import PonderError
 from ponder.core.records import Sampling
 from ponder.engine import Engine, Request
 from ponder.engine.room import KV_SHARE
@@ -14,7 +15,7 @@ LIMIT = 2_000_000
 
 
 def peak(engine, requests, sampling):
-    engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
+    engine.generate(requests[:2], Sampling(1))  # with the last checks and measurements
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         engine.generate(requests, sampling)
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -26,7 +27,7 @@ def prompts(count, length):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "hybrid"])
-@pytest.mark.parametrize("sampling", [Sampling(2), Sampling(2, 0.7, top_k=20, top_p=0.9, confidence=True)])
+@pytest.mark.parametrize("sampling", [Sampling(2), Sampling(2, 0.7, top_p=0.9, confidence=True)])
 def test_logits_count_where_the_vocabulary_is_large(name, sampling):
     engine = Engine(tiny.policy(name, vocab_size=20_000), LIMIT)
     assert LIMIT / 2 < peak(engine, prompts(40, 3), sampling) < LIMIT / KV_SHARE
@@ -50,6 +51,29 @@ def test_a_prefill_takes_what_the_slots_leave(name, wide):
     assert LIMIT / 3 < peak(engine, prompts(30, 100), Sampling(2)) < LIMIT / KV_SHARE
 
 
+@pytest.mark.parametrize("name", tiny.STOCK)
+@pytest.mark.parametrize("length", [5, 300])
+def test_the_stock_cache_starts_only_the_prompts_that_fit(name, length):
+    engine = Engine(tiny.policy(name), limit := 8 * LIMIT)
+    assert peak(engine, prompts(64, length), Sampling(2)) < limit / KV_SHARE
+
+
+def test_a_recurrent_state_counts():
+    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "layer_types": ["linear_attention"] * 11}
+    wide["layer_types"] += ["full_attention"]
+    engine = Engine(tiny.policy("linear-hybrid", num_hidden_layers=12, **wide), limit := 8 * LIMIT)
+    assert limit / 2 < peak(engine, [Request([40], range(64))], Sampling(4)) < limit / KV_SHARE
+
+
+@pytest.mark.parametrize("name", ["linear-hybrid", "own-attention"])
+def test_a_prompt_that_the_stock_cache_cannot_read_is_refused(name):
+    policy, requests = tiny.policy(name), prompts(1, 1000)
+    taken = peak(Engine(policy), requests, Sampling(1))
+    with pytest.raises(PonderError, match=r"one of 1,000 tokens .* --memory"):
+        Engine(policy, free=0.9 * taken).generate(requests, Sampling(1))
+    assert Engine(policy, free=2 * taken).generate(requests, Sampling(1))[0][0].tokens
+
+
 @pytest.mark.parametrize("name", tiny.FAST | tiny.STOCK)
 def test_a_sequence_runs_if_only_its_keys_and_values_fit(name):
-    assert Engine(tiny.policy(name), 4000).slots(6) == 1
+    assert Engine(tiny.policy(name), 4000).room.slots(6) == 1

@@ -66,7 +66,7 @@ def test_memory_is_bounded_rows_are_replaced_and_each_prompt_is_computed_once():
 def test_a_long_prompt_goes_in_pieces_and_is_kept_only_if_there_is_room(name, slots, prefills, monkeypatch):
     monkeypatch.setattr(room, "LARGEST_PIECE", 16)
     engine = Engine(tiny.policy(name))
-    monkeypatch.setattr(engine, "slots", lambda length: slots)
+    monkeypatch.setattr(engine.room, "slots", lambda length: slots)
     engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
     seen = watch(engine.policy)
     groups = engine.generate([Request([9, 8], [0]), Request(list(range(40, 73)), range(5))], Sampling(4))

@@ -3,6 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ponder.core.records import Sampling
+from ponder.models import memory
 from ponder.models.head import Head, log_probs
 
 
@@ -24,6 +25,12 @@ def test_so_do_sharp_and_flat_rows_of_a_large_vocabulary(top_k, top_p):
     logits[::3, 100:200] = -torch.inf
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 9000)(None, logits))
     torch.testing.assert_close(log_probs(logits, Sampling(1, 1, top_p, top_k)), expected.log_softmax(-1))
+
+
+def test_flat_rows_are_sorted_in_the_room_that_is_planned_for_logits():
+    logits = torch.randn(32, 20_000, generator=torch.Generator().manual_seed(0)) / 10
+    taken = logits.nbytes + memory.peak_of(lambda: log_probs(logits, Sampling(1, 0.7, top_p=0.95)))
+    assert 3 * logits.nbytes < taken < 3.5 * logits.nbytes
 
 
 def test_a_drawn_token_is_never_filtered_out():

@@ -33,13 +33,14 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
     if isinstance(settings, Training):
         quantized.require_trainable(skeleton.config, lora=bool(settings.lora))
     gc.collect()  # a model that an earlier job left behind
-    taken, allowed = memory.standing(choose_device(settings.device), settings.memory)
-    if (needed := taken + _least(settings, skeleton)) <= allowed:
+    device, least = choose_device(settings.device), _least(settings, skeleton)  # which may import peft
+    taken, allowed = memory.standing(device, settings.memory)
+    if (needed := taken + least) <= allowed:
         return
     advice = []
     for flags, smaller in savings(settings, skeleton).items():
         with suppress(PonderError):  # peft cannot adapt every model
-            if (size := taken + _least(smaller, skeleton)) < max(allowed, 0.9 * needed):
+            if (size := _least(smaller, skeleton) + memory.used(device)) < max(allowed, 0.9 * needed):
                 advice.append(f"With {flags} it needs at least {gigabytes(size)}.")
     if isinstance(settings, Training) and not settings.quantize and settings.parallel != "replicated":
         enough = (

@@ -25,8 +25,9 @@ REQUEST = (
 
 
 @contextmanager
-def open_rewards(settings: GrpoSettings) -> Iterator[Routed]:
-    """The models load when they are first needed."""
+def open_rewards(settings: GrpoSettings) -> Iterator[tuple[Routed, Callable[[], object]]]:
+    """The rewards, and a function that loads their local models, which a memory plan must see."""
+    loaders: list[Callable[[], object]] = []
     with ExitStack() as stack:
 
         def resolve(spec: str | Callable[..., Any]) -> Any:
@@ -34,11 +35,18 @@ def open_rewards(settings: GrpoSettings) -> Iterator[Routed]:
             if kind in ("model", "judge") and not name:
                 raise PonderError(f"The reward {kind}: needs a model's name after it.")
             if kind == "judge":
-                return _Judge(name, settings.device, stack).judge
-            return _RewardModel(locate(name), settings).model if kind == "model" else spec
+                judge = _Judge(name, settings, stack)
+                loaders.append(lambda: judge.asking.url or judge.writer)
+                return judge.judge
+            if kind == "model":
+                model = _RewardModel(locate(name), settings)
+                loaders.append(lambda: model.scorer)
+                return model.model
+            return spec
 
         usual = Rewards(list(map(resolve, settings.reward)), settings.reward_weights)
-        yield Routed(usual, {name: Rewards(list(map(resolve, specs))) for name, specs in settings.reward_for.items()})
+        by_source = {name: Rewards(list(map(resolve, specs))) for name, specs in settings.reward_for.items()}
+        yield Routed(usual, by_source), lambda: [load() for load in loaders]
 
 
 def _conversations(prompts: Sequence[Any], completions: Sequence[Any]) -> Iterator[list[Message]]:
@@ -55,10 +63,10 @@ class _RewardModel:
         self.name, self.settings = name, settings
 
     def model(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
-        return [self._scorer(each) for each in _conversations(prompts, completions)]
+        return [self.scorer(each) for each in _conversations(prompts, completions)]
 
     @cached_property
-    def _scorer(self) -> Callable[[list[Message]], float]:
+    def scorer(self) -> Callable[[list[Message]], float]:
         from ponder.models.device import choose_device
         from ponder.models.preference import load_reward_model
 
@@ -66,10 +74,11 @@ class _RewardModel:
 
 
 class _Judge:
-    def __init__(self, name: str, device: str | None, stack: ExitStack) -> None:
+    def __init__(self, name: str, settings: GrpoSettings, stack: ExitStack) -> None:
         url, _, model = name.partition("#")
         where: Row = {"url": url, **({"model": model} if model else {})} if "://" in url else {"model": locate(name)}
-        self.asking, self.stack = Asking(temperature=0, device=device, max_prompt_tokens=32768, **where), stack
+        where |= settings.model_dump(include={"device", "memory"})
+        self.asking, self.stack = Asking(temperature=0, max_prompt_tokens=32768, **where), stack
 
     def judge(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float | None]:
         """A reply that gets no mark is left unscored."""
@@ -82,12 +91,15 @@ class _Judge:
             if found := re.findall(r"(?i)\bmark\b[\W_]{0,6}(10|\d(?:\.\d+)?)\b", split(reply)[1]):
                 marks[int(reply.problem.id)] = float(found[-1]) / 10
 
-        self._writer.write([Order(each, seed=0) for each in self._writer.fitting(requests, None)], done)
+        self.writer.write([Order(each, seed=0) for each in self.writer.fitting(requests, None)], done)
         if not any(mark is not None for mark in marks):
             raise PonderError("the judge gave no reply a mark; it may be too small to follow the request")
         return marks
 
     @cached_property
-    def _writer(self) -> Writer:
+    def writer(self) -> Writer:
         opening = open_writer(with_defaults(self.asking, 4096), {}, budgeted=False, confidence=False)
-        return self.stack.enter_context(opening)[1]
+        if self.asking.url:
+            return self.stack.enter_context(opening)[1]
+        with opening as (_, local):  # which needs no closing, and whose cap must not outlive the job's
+            return local

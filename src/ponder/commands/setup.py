@@ -79,7 +79,8 @@ def load_as(settings: Running, admit: Callable[[Any], None] = lambda skeleton: N
 def start_engine(settings: J, policy: Policy, earlier: Row, longest: int = 0, prompt: int = 0) -> tuple[J, Engine]:
     """The settings with their memory planned, and an engine to match. The lengths are the most that it trains on."""
     settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier, prompt))
-    return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9))
+    taken, allowed = memory.standing(policy.device, settings.memory)
+    return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9), allowed - taken)
 
 
 def learner(settings: Training, policy: Policy) -> Policy:

@@ -1,5 +1,6 @@
 """ponder.grpo and ponder.sft."""
 
+from collections.abc import Callable
 from functools import partial
 
 from ponder.commands.command import command
@@ -17,11 +18,11 @@ from ponder.verify.routing import Routed
 def grpo(settings: GrpoSettings) -> Row:
     """Teach a model to reason, by reinforcement learning on problems whose answers can be checked."""
     tracking.require(settings.track)
-    with open_rewards(settings) as rewards:
-        return _reinforce(settings, rewards)
+    with open_rewards(settings) as (rewards, load_rewards):
+        return _reinforce(settings, rewards, load_rewards)
 
 
-def _reinforce(settings: GrpoSettings, rewards: Routed) -> Row:
+def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[], object]) -> Row:
     budgets = budgets_of(settings, settings.budgets)
     largest = next(iter(budgets), None)
     need: Need = {"question", "gold"} if rewards.usual.needs_gold and not rewards.by_source else {"question"}
@@ -40,6 +41,7 @@ def _reinforce(settings: GrpoSettings, rewards: Routed) -> Row:
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         assert settings.max_tokens
         value_model = setup.load_as(settings) if settings.baseline == "value" else None
+        load_rewards()
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
         longest_prompt = max(len(each.prompt) for each in prompted)

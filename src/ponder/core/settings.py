@@ -74,7 +74,7 @@ class Running(Settings):
     memory: Size | None = None
     """The most memory to use, as 5GB. [default: what is free]"""
     kv_gb: float | None = Field(default=None, gt=0)
-    """Memory for sampling: keys, values and, on a CPU, packed weights. [default: planned]"""
+    """Memory for sampling: keys, values, logits and, on a CPU, packed weights. [default: planned]"""
 
 
 class Job(Running, Reading):

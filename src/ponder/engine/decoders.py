@@ -25,7 +25,7 @@ class Decoder(Protocol):
     can_undo: bool
     extra_tokens: int  # that one step can be fed, beyond one for each row
 
-    def room(self, running: int) -> int:
+    def seats(self, running: int) -> int:
         """How many more traces may start now."""
 
     def start(self, prompts: list[list[int]]) -> Tensor:

@@ -17,9 +17,10 @@ from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.pooled import PooledDecoder
-from ponder.engine.room import Room
+from ponder.engine.room import Room, StockRoom
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
+from ponder.engine.stock import StockDecoder
 from ponder.models import adapters, linear, memory
 from ponder.models.attention import working_dtype
 from ponder.models.device import fetch
@@ -43,17 +44,15 @@ class Request:
 
 
 class Engine:
-    def __init__(self, policy: Policy, kv_bytes: int | None = None) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, kv_bytes: int | None = None, free: float = math.inf) -> None:
+        """`free` is all the memory that sampling could have."""
+        self.policy, self.free = policy, free
         self.decoder_kind = choose_decoder(policy)
         like = policy.core.get_input_embeddings().weight
         width = (like.dtype if self.decoder_kind is CompiledDecoder else working_dtype(like)).itemsize
-        self.room = Room(policy, memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes, width)
+        kind = StockRoom if self.decoder_kind is StockDecoder else Room
+        self.room = kind(policy, memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes, width)
         self._packs_exactly: bool | None = None  # until it is first tried
-
-    def slots(self, length: int) -> int:
-        """How many sequences of this length run at once."""
-        return self.room.slots(length, linear.packed_bytes(self.policy.core))
 
     def generate(
         self,
@@ -83,16 +82,17 @@ class Engine:
         """Write every sweep to its end. Each takes one slot, however many budgets it has."""
         budgets = {sweep.budgets[0] for sweep in sweeps}
         length = max((longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets), default=0)
-        length += max((len(sweep.prompt) for sweep in sweeps), default=0)
+        length += (prompt := max((len(sweep.prompt) for sweep in sweeps), default=0))
+        self.room.require_prefill(prompt, self.free)
 
         def extend(rows: list[list[Sweep]], states: Tensor) -> None:
             self.draw(decoder, sampling, steer, rows, self.policy.head(states))
 
         while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
-            slots = min(self.slots(length), len(sweeps))
+            slots = min(self.room.slots(length), len(sweeps))
             try:
                 with self.decoding(slots, length) as decoder:
-                    return schedule(decoder, sweeps, extend, tick, done)
+                    return schedule(decoder, self.room, sweeps, extend, tick, done)
             except RuntimeError as error:
                 if not memory.is_exhausted(error) or slots <= 1:
                     raise

@@ -26,7 +26,7 @@ class PooledDecoder:
         self.lengths: list[int] = []
         self._last: tuple[list[int], Tensor, Tensor] | None = None
 
-    def room(self, running: int) -> int:
+    def seats(self, running: int) -> int:
         # Each prefill is a pass over all weights, so wait until it can seat several.
         free = self.slots - running
         return free if free >= self.slots // 8 else 0

@@ -1,7 +1,13 @@
 """How sampling divides its memory: a slot for each running trace, packed weights, and room for a prefill."""
 
+import math
+from functools import cache
+
+import torch
+
 from ponder.core.errors import PonderError
-from ponder.models import sizes
+from ponder.engine.stock import StockDecoder
+from ponder.models import linear, memory, sizes
 from ponder.models.device import arithmetic
 from ponder.models.policy import Policy
 
@@ -9,16 +15,15 @@ KV_SHARE = 0.7  # of the memory for sampling; the rest is for a prefill
 MAX_ROWS = 256
 LOGIT_BYTES = 16  # a logit in float32, and what a draw makes of it
 SMALLEST_PIECE, LARGEST_PIECE = 64, 2048  # tokens in one pass of a prefill
+CHUNK = 256  # recurrent layers pad to whole chunks, of up to this many tokens
 
 
 class Room:
     """Sizes are in bytes. `limit` is for the slots and the packed weights, and `width` is that of a key's numbers."""
 
     def __init__(self, policy: Policy, limit: int, width: int) -> None:
-        self.limit, self.logits = limit, policy.vocabulary * LOGIT_BYTES
+        self.policy, self.limit, self.logits = policy, limit, policy.vocabulary * LOGIT_BYTES
         self._keys = sizes.keys_and_values(policy.config) * width
-        self._layer = sizes.activations(policy.config) * arithmetic(policy.core.get_input_embeddings().weight).itemsize
-        self._stock = bool(policy.fallback)
 
     @property
     def spare(self) -> int:
@@ -26,19 +31,69 @@ class Room:
 
     @property
     def piece(self) -> int:
-        """How many tokens a prefill takes at a time."""
-        return min(max(self.spare // (self._keys + self._layer), SMALLEST_PIECE), LARGEST_PIECE)
+        """How many tokens the pool's prefill takes at a time."""
+        like = self.policy.core.get_input_embeddings().weight
+        each = self._keys + sizes.activations(self.policy.config) * arithmetic(like).itemsize
+        return min(max(self.spare // each, SMALLEST_PIECE), LARGEST_PIECE)
 
     def slot(self, length: int) -> int:
-        # The stock cache takes all of its prompts in one pass.
-        return length * (self._keys + self._layer * self._stock) + self.logits
+        return length * self._keys + self.logits
 
-    def slots(self, length: int, packed: int = 0) -> int:
+    def slots(self, length: int) -> int:
         """How many sequences of this length run at once. Packed weights are worth up to a quarter of them."""
         if (needed := length * self._keys) > self.limit:
             raise PonderError(
-                f"One sequence of {length} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
-                f"limit is {self.limit / 1e9:.2g} GB. Lower --max-tokens, or allow more with --memory or --kv-gb."
+                f"One sequence of {length:,} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
+                f"limit is {self.limit / 1e9:.2g} GB. Lower --max-tokens, the thinking budget or a server's "
+                f"--context, or allow {_more(2 * (needed - self.limit))} with --memory or --kv-gb."
             )
-        slots, packing = max(self.limit // self.slot(length), 1), -(-packed // self.slot(length))
+        slot = self.slot(length)
+        slots, packing = max(self.limit // slot, 1), -(-linear.packed_bytes(self.policy.core) // slot)
         return min(slots - packing * (4 * packing <= slots), MAX_ROWS)
+
+    def together(self, prompts: int, width: int) -> bool:
+        """Whether so many prompts, of up to `width` tokens, may start in one step."""
+        return True
+
+    def require_prefill(self, width: int, free: float) -> None:
+        """Refuse a prompt that cannot be read in `free` bytes."""
+
+
+class StockRoom(Room):
+    """The stock cache takes a batch's prompts whole, in one pass. What that costs is measured on the model."""
+
+    def __init__(self, policy: Policy, limit: int, width: int) -> None:
+        super().__init__(policy, limit, width)
+        self._packed, self._measured = linear.packed_bytes(policy.core), cache(self._measure)
+        decoder = StockDecoder(policy, 1, 1)
+        with torch.no_grad():
+            self._state = memory.kept_by(lambda: decoder.start([[0]]))  # what a row holds however short it is
+
+    def slot(self, length: int) -> int:
+        return super().slot(length) + self._state
+
+    def together(self, prompts: int, width: int) -> bool:
+        each = self._prefill(width) + 5 * width * width  # padding takes a mask, and then its copy in float32
+        return prompts * each <= self.limit + self.spare - self._packed * (self._packed < self.limit)
+
+    def require_prefill(self, width: int, free: float) -> None:
+        if width > CHUNK and (needed := self._prefill(width)) > free:
+            raise PonderError(
+                f"This model reads a prompt whole, and one of {width:,} tokens takes about {needed / 1e9:.2g} GB. "
+                f"Lower --max-prompt-tokens or a server's --context, or allow {_more(needed - free)} with --memory."
+            )
+
+    def _prefill(self, width: int) -> int:
+        config = self.policy.config
+        # Eager attention has every head's scores for each pair of tokens, three times over.
+        pair: int = 12 * getattr(config, "num_attention_heads", 0) * (config._attn_implementation == "eager")
+        part = min(1 << (width - 1).bit_length(), CHUNK, self.policy.context or CHUNK)
+        return -(-width // part) * self._measured(part) + width * self._keys + self._state + width * width * pair
+
+    @torch.no_grad()
+    def _measure(self, count: int) -> int:
+        return memory.peak_of(lambda: self.policy.run(self.policy.tensor([[0] * count])))
+
+
+def _more(size: float) -> str:
+    return f"{math.ceil(size / 1e8) / 10:,.1f} GB more"

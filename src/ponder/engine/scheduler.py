@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ponder.core.interrupts import Tick
 from ponder.engine.decoders import Decoder
+from ponder.engine.room import Room
 from ponder.thinking.sweep import Sweep
 
 _Row = list[Sweep]
@@ -17,6 +18,7 @@ _Move = tuple[int, int, tuple[int, ...]]  # a row's parent, how many tokens it t
 
 def schedule(
     decoder: Decoder,
+    room: Room,
     sweeps: Sequence[Sweep],
     extend: Callable[[list[_Row], Tensor], None],
     tick: Tick,
@@ -34,7 +36,7 @@ def schedule(
         tick()
         waiting += _alike(arrivals())
         # Every sweep holds a slot, shared row or not, so that a fork always has somewhere to go.
-        if joining := _take(waiting, decoder.room(sum(map(len, rows)))):
+        if joining := _take(waiting, decoder.seats(sum(map(len, rows))), room):
             states.append(decoder.start([_history(row[0]) for row in joining]))
             for sweep in (sweep for row in joining for sweep in row):
                 sweep.draft.known = len(sweep.draft.trace.tokens)
@@ -85,16 +87,21 @@ def _history(sweep: Sweep) -> list[int]:
     return sweep.prompt + sweep.draft.trace.tokens
 
 
-def _take(waiting: deque[_Row], room: int) -> list[_Row]:
-    """The next `room` sweeps. The rest of a group that does not fit stays at the front."""
-    taken = []
-    while waiting and room:
+def _take(waiting: deque[_Row], seats: int, room: Room) -> list[_Row]:
+    """The next sweeps, up to `seats`. The rest of a group that does not fit stays at the front."""
+    taken: list[_Row] = []
+    width = 0
+    while waiting and seats:
         if not (group := [sweep for sweep in waiting.popleft() if not sweep.finished]):
             continue
-        taken.append(group[:room])
-        if group[room:]:
-            waiting.appendleft(group[room:])
-        room -= len(taken[-1])
+        width = max(width, len(_history(group[0])))
+        if taken and not room.together(len(taken) + 1, width):
+            waiting.appendleft(group)
+            break
+        taken.append(group[:seats])
+        if group[seats:]:
+            waiting.appendleft(group[seats:])
+        seats -= len(taken[-1])
     return taken
 
 

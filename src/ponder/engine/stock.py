@@ -23,7 +23,7 @@ class StockDecoder:
         self.cache: Any = None
         self.mask = torch.empty(0)
 
-    def room(self, running: int) -> int:
+    def seats(self, running: int) -> int:
         return 0 if running else self.slots
 
     def start(self, prompts: list[list[int]]) -> Tensor:
@@ -63,7 +63,7 @@ class UncachedDecoder:
         self.policy, self.slots = policy, slots
         self.rows: list[list[int]] = []
 
-    def room(self, running: int) -> int:
+    def seats(self, running: int) -> int:
         return self.slots - running
 
     def start(self, prompts: list[list[int]]) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor
 from ponder.core.records import Sampling
 from ponder.models.compiled import rows
 
+FLAT_PARTS = 8  # sorting a whole row takes about 8 times its size, so only this share of the rows goes at a time
+
 
 @dataclass(frozen=True)
 class Head:
@@ -57,26 +59,31 @@ def log_probs(logits: Tensor, sampling: Sampling, keep: Tensor | None = None) ->
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     if sampling.top_k or sampling.top_p < 1:
-        top = _largest(logits.detach(), sampling.top_k) if sampling.top_k else logits.detach()
-        dropped = logits < (_edge(top, sampling.top_p) if sampling.top_p < 1 else top[:, -1:])
+        dropped = logits < _least_kept(logits.detach(), sampling)
         if keep is not None:
             dropped.scatter_(-1, keep[:, None], False)
         logits = logits.masked_fill(dropped, -torch.inf)
     return logits.log_softmax(-1)
 
 
+def _least_kept(logits: Tensor, sampling: Sampling) -> Tensor:
+    top = _largest(logits, sampling.top_k) if sampling.top_k else logits
+    return _edge(top, sampling.top_p, parts=FLAT_PARTS) if sampling.top_p < 1 else top[:, -1:]
+
+
 def _largest(logits: Tensor, count: int) -> Tensor:
     return logits.topk(min(count, logits.shape[-1])).values
 
 
-def _edge(logits: Tensor, share: float, count: int = 256) -> Tensor:
+def _edge(logits: Tensor, share: float, count: int = 256, parts: int = 1) -> Tensor:
     """The least of the fewest logits that hold this share of the probability. Most rows need only a few sorted."""
     top = _largest(logits, count)
     held = (top - top[:, :1]).exp().cumsum(-1) * logits.softmax(-1).amax(-1, True)
     place = (held < share).sum(-1, True)
     edge = top.gather(-1, place.clamp(max=top.shape[-1] - 1))
     if count < logits.shape[-1] and len(flat := (place[:, 0] == count).nonzero()[:, 0]):
-        edge[flat] = _edge(logits[flat], share, 16 * count)
+        for some in flat.split(-(-len(logits) // parts)):
+            edge[some] = _edge(logits[some], share, 16 * count)
     return edge
 
 

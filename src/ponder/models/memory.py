@@ -92,6 +92,14 @@ def kept_by(work: Callable[[], Any]) -> int:
     return sum(size for storage, size in allocations.made if storage in saved or not storage.expired())
 
 
+def peak_of(work: Callable[[], Any]) -> int:
+    """The most that the tensors which `work` makes take at one time."""
+    allocations = _Peak()
+    with allocations:
+        work()
+    return allocations.peak
+
+
 class _Allocations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -104,6 +112,17 @@ class _Allocations(TorchDispatchMode):
         return result
 
 
+class _Peak(_Allocations):
+    peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.made = [(storage, size) for storage, size in self.made if not storage.expired()]
+        self.peak = max(self.peak, sum(size for _, size in self.made))
+        return result
+
+
 def _storages(values: Any) -> dict[StorageWeakRef, int]:
-    storages = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor))
+    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
+    storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)  # oneDNN's have none
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

@@ -25,7 +25,7 @@ class Batch:
     def __init__(self, engine: Engine, context: int, most: int) -> None:
         self.engine, self.context = engine, context
         self.chat, self.vocabulary = engine.policy.chat, engine.policy.vocabulary
-        self.slots = min(most, engine.slots(context))
+        self.slots = min(most, engine.room.slots(context))
         self._arriving: queue.SimpleQueue[Sequence[Sample] | None] = queue.SimpleQueue()
         self._running: dict[Sweep, Sample] = {}
         self._closed = False
@@ -45,7 +45,8 @@ class Batch:
                 with self.engine.decoding(self.slots, self.context) as decoder:
                     while not self._closed:
                         arrived = self._admit(wait=True)
-                        schedule(decoder, arrived, partial(self._extend, decoder), self._tick, arrivals=self._admit)
+                        extend = partial(self._extend, decoder)
+                        schedule(decoder, self.engine.room, arrived, extend, self._tick, arrivals=self._admit)
                         self._tick()
             except Exception as error:  # such as a lack of memory; later requests may yet be served
                 # Only its text is passed on: its traceback would keep the KV memory and graphs alive.

@@ -22,7 +22,8 @@ from ponder.core.errors import PonderError
 from ponder.core.run import RunFolder
 
 INDEX = "index.json"  # the sizes of the files beside it, and those that the logs had
-FILE_BYTES = 2**27  # for each rank; a file is copied in memory as it is written
+# A file is copied twice in memory as it is written. At this share of the state, that fits where the gradients were.
+FILE_SHARE, FILE_BYTES = 16, (2**22, 2**27)  # the least and the most, for each rank
 
 
 class Stateful(Protocol):
@@ -40,8 +41,9 @@ def save(folder: RunFolder, step: int, state: State) -> None:
     path, tensors = folder.path / "checkpoints" / f"step-{step}", _tensors(state)
     if path in team.leading(folder.checkpoints)():  # only the logs have grown, by an evaluation
         return team.leading(_write_index)(path, folder.sizes())
-    before = accumulate((tensor.nbytes for tensor in tensors.values()), initial=0)
-    files = {name: 1 + size // (FILE_BYTES * team.size()) for name, size in zip(tensors, before, strict=False)}
+    *before, whole = accumulate((tensor.nbytes for tensor in tensors.values()), initial=0)
+    each = min(max(whole // FILE_SHARE // team.size(), FILE_BYTES[0]), FILE_BYTES[1]) * team.size()
+    files = {name: 1 + size // each for name, size in zip(tensors, before, strict=True)}
     with ExitStack() as stack:
         draft = team.leading(stack.enter_context)(replacing(path))
         with writing(path):

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from ponder.core.fields import Recompute
+from ponder.engine.room import CHUNK
 from ponder.models import memory, sizes
 from ponder.models.policy import Policy
 from ponder.models.recompute import recomputing
@@ -34,8 +35,7 @@ class Costs:
         return fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
-        # Recurrent layers pad to whole chunks, of up to 256 tokens.
-        length = min(256, (self.policy.context or 512) // 2) if self.policy.fallback else 8
+        length = min(CHUNK, (self.policy.context or 512) // 2) if self.policy.fallback else 8
         with recomputing(self.policy.model, level):
             once, twice = (memory.kept_by(partial(_states, self.policy, count * length)) for count in (1, 2))
         return max(2 * once - twice, 0), max(twice - once, 0) / length
