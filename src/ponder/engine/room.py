@@ -39,14 +39,17 @@ class Room:
     def slot(self, length: int) -> int:
         return length * self._keys + self.logits
 
-    def slots(self, length: int) -> int:
-        """How many sequences of this length run at once. Packed weights are worth up to a quarter of them."""
+    def require(self, length: int) -> None:
         if (needed := length * self._keys) > self.limit:
             raise PonderError(
                 f"One sequence of {length:,} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
                 f"limit is {self.limit / 1e9:.2g} GB. Lower --max-tokens, the thinking budget or a server's "
                 f"--context, or allow {_more(2 * (needed - self.limit))} with --memory or --kv-gb."
             )
+
+    def slots(self, length: int) -> int:
+        """How many sequences of this length run at once. Packed weights are worth up to a quarter of them."""
+        self.require(length)
         slot = self.slot(length)
         slots, packing = max(self.limit // slot, 1), -(-linear.packed_bytes(self.policy.core) // slot)
         return min(slots - packing * (4 * packing <= slots), MAX_ROWS)

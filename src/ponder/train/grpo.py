@@ -49,7 +49,7 @@ class Grpo:
         self.budgets = budgets_of(settings, settings.budgets)
         self.cap = settings.max_tokens + max(settings.budgets, default=0)
         self.longest = longest_rollout(engine.policy.chat, problems, settings.max_tokens, self.budgets)
-        engine.room.slots(self.longest)  # refuses now what could not be sampled later
+        engine.room.require(self.longest)  # refuses now what could not be sampled later
         if self.prompts < team.size():
             log.warning("Only %d of %d ranks will sample. Raise --prompts-per-step.", self.prompts, team.size())
 
