@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, get_args
 
 from ponder.commands.footprint import Footprint, width_of
-from ponder.commands.refusals import gigabytes, refusal, savings
+from ponder.commands.refusals import refusal, savings
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
@@ -41,7 +41,7 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
     for flags, smaller in savings(settings, skeleton).items():
         with suppress(PonderError):  # peft cannot adapt every model
             if (size := _least(smaller, skeleton) + memory.used(device)) < max(allowed, 0.9 * needed):
-                advice.append(f"With {flags} it needs at least {gigabytes(size)}.")
+                advice.append(f"With {flags} it needs at least {memory.gigabytes(size)}.")
     if isinstance(settings, Training) and not settings.quantize and settings.parallel != "replicated":
         enough = (
             count for count in (2**n for n in range(1, 11)) if taken + _least(settings, skeleton, count) < allowed

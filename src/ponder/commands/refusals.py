@@ -1,7 +1,6 @@
 """What a job that does not fit is told."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ponder.core.errors import PonderError
@@ -9,6 +8,7 @@ from ponder.core.fields import DEFAULT_RANK, flag
 from ponder.core.run import Row
 from ponder.core.settings import Running, Training
 from ponder.models import adapters
+from ponder.models.memory import gigabytes
 
 
 def savings(settings: Running, model: Any) -> dict[str, Running]:
@@ -36,7 +36,3 @@ def refusal(settings: Running, earlier: Row, needed: float, allowed: int, advice
     elif not advice:
         lines.append("Allow it more, or use a smaller model.")
     return PonderError("\n".join(lines))
-
-
-def gigabytes(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
-    return f"{rounded(round(size / 1e8, 4)) / 10:,.1f} GB"

@@ -110,5 +110,5 @@ def _backend(settings: ServeSettings) -> Iterator[tuple["Backend", str]]:
         if context > (engine.policy.context or context):
             raise PonderError(f"--context is {context}, and the model holds {engine.policy.context}.")
         if settings.memory:  # or else the longest prompt, which may never come, is left to fail by itself
-            engine.room.require_prefill(context, engine.free)
+            engine.room.require_prefill(context)
         yield Batch(engine, context, settings.max_batch or BATCH[small]), settings.model

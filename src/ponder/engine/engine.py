@@ -45,13 +45,12 @@ class Request:
 
 class Engine:
     def __init__(self, policy: Policy, kv_bytes: int | None = None, free: float = math.inf) -> None:
-        """`free` is all the memory that sampling could have."""
-        self.policy, self.free = policy, free
+        self.policy = policy
         self.decoder_kind = choose_decoder(policy)
         like = policy.core.get_input_embeddings().weight
         width = (like.dtype if self.decoder_kind is CompiledDecoder else working_dtype(like)).itemsize
         kind = StockRoom if self.decoder_kind is StockDecoder else Room
-        self.room = kind(policy, memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes, width)
+        self.room = kind(policy, memory.total(policy.device) // 4 if kv_bytes is None else kv_bytes, width, free)
         self._packs_exactly: bool | None = None  # until it is first tried
 
     def generate(
@@ -83,7 +82,7 @@ class Engine:
         budgets = {sweep.budgets[0] for sweep in sweeps}
         length = max((longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets), default=0)
         length += (prompt := max((len(sweep.prompt) for sweep in sweeps), default=0))
-        self.room.require_prefill(prompt, self.free)
+        self.room.require_prefill(prompt)
 
         def extend(rows: list[list[Sweep]], states: Tensor) -> None:
             self.draw(decoder, sampling, steer, rows, self.policy.head(states))

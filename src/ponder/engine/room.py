@@ -1,6 +1,5 @@
 """How sampling divides its memory: a slot for each running trace, packed weights, and room for a prefill."""
 
-import math
 from functools import cache
 
 import torch
@@ -21,8 +20,9 @@ CHUNK = 256  # recurrent layers pad to whole chunks, of up to this many tokens
 class Room:
     """Sizes are in bytes. `limit` is for the slots and the packed weights, and `width` is that of a key's numbers."""
 
-    def __init__(self, policy: Policy, limit: int, width: int) -> None:
-        self.policy, self.limit, self.logits = policy, limit, policy.vocabulary * LOGIT_BYTES
+    def __init__(self, policy: Policy, limit: int, width: int, free: float) -> None:
+        """`free` is all the memory that sampling could have."""
+        self.policy, self.limit, self.free, self.logits = policy, limit, free, policy.vocabulary * LOGIT_BYTES
         self._keys = sizes.keys_and_values(policy.config) * width
 
     @property
@@ -58,15 +58,15 @@ class Room:
         """Whether so many prompts, of up to `width` tokens, may start in one step."""
         return True
 
-    def require_prefill(self, width: int, free: float) -> None:
-        """Refuse a prompt that cannot be read in `free` bytes."""
+    def require_prefill(self, width: int) -> None:
+        """Refuse a prompt that cannot be read in the memory that is free."""
 
 
 class StockRoom(Room):
     """The stock cache takes a batch's prompts whole, in one pass. What that costs is measured on the model."""
 
-    def __init__(self, policy: Policy, limit: int, width: int) -> None:
-        super().__init__(policy, limit, width)
+    def __init__(self, policy: Policy, limit: int, width: int, free: float) -> None:
+        super().__init__(policy, limit, width, free)
         self._packed, self._measured = linear.packed_bytes(policy.core), cache(self._measure)
         decoder = StockDecoder(policy, 1, 1)
         with torch.no_grad():
@@ -79,11 +79,12 @@ class StockRoom(Room):
         each = self._prefill(width) + 5 * width * width  # padding takes a mask, and then its copy in float32
         return prompts * each <= self.limit + self.spare - self._packed * (self._packed < self.limit)
 
-    def require_prefill(self, width: int, free: float) -> None:
-        if width > CHUNK and (needed := self._prefill(width)) > free:
+    def require_prefill(self, width: int) -> None:
+        if width > CHUNK and (needed := self._prefill(width)) > self.free:
             raise PonderError(
                 f"This model reads a prompt whole, and one of {width:,} tokens takes about {needed / 1e9:.2g} GB. "
-                f"Lower --max-prompt-tokens or a server's --context, or allow {_more(needed - free)} with --memory."
+                "Lower --max-prompt-tokens or a server's --context, or allow "
+                f"{_more(needed - self.free)} with --memory."
             )
 
     def _prefill(self, width: int) -> int:
@@ -99,4 +100,4 @@ class StockRoom(Room):
 
 
 def _more(size: float) -> str:
-    return f"{math.ceil(size / 1e8) / 10:,.1f} GB more"
+    return f"{memory.gigabytes(max(size, 1e8))} more"

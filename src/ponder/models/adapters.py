@@ -44,15 +44,14 @@ def base_name(config_file: str) -> str:
     return str(json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path"))
 
 
-def note_stored(model: Any, file: str) -> None:
-    """Let a model, or its skeleton, know of the adapter that it comes with."""
+def sizes_in(file: str) -> list[int]:
     with safe_open(file, "pt") as opened:
         names = [name for name in opened.keys() if "lora_" in name]  # noqa: SIM118 (it is no dict)
-        model.stored_adapter = [math.prod(opened.get_slice(name).get_shape()) for name in names]
+        return [math.prod(opened.get_slice(name).get_shape()) for name in names]
 
 
 def stored(model: Any) -> list[int]:
-    """The size of each weight in that adapter."""
+    """The size of each weight in the adapter that a model, or its skeleton, came with."""
     return getattr(model, "stored_adapter", [])
 
 

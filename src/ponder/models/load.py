@@ -60,7 +60,7 @@ def load_policy(
     memory.tune_allocator(device)
     try:
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
-            model, tokenizer = _read(source, device, options, admit, widen)
+            model, tokenizer = _read(source, device, options, admit, widen, [])
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]  # a list, with its first item
         raise PonderError(
@@ -105,25 +105,26 @@ def _unmapped() -> AbstractContextManager[object]:
 
 
 def _read(
-    source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
+    source: str,
+    device: torch.device,
+    options: dict[str, Any],
+    admit: Callable[[Any], None],
+    widen: bool,
+    adapter: list[int],
 ) -> tuple[Any, Any]:
+    """`adapter` has the sizes of the weights of one that will be put on this model."""
+
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
     if not (adapter_config := find("adapter_config.json")):
-        return _read_base(source, device, options, admit, widen)
+        return _read_base(source, device, options, admit, widen, adapter)
     if not (weights := find("adapter_model.safetensors")):
         raise ValueError("it has no adapter_model.safetensors.")
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-
-    def admit_adapted(skeleton: Any) -> None:
-        adapters.note_stored(skeleton, weights)
-        admit(skeleton)
-
-    base, tokenizer = _read(base_name, device, options, admit_adapted, widen)
-    adapters.note_stored(base, weights)
+    base, tokenizer = _read(base_name, device, options, admit, widen, adapter or adapters.sizes_in(weights))
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):
@@ -132,7 +133,12 @@ def _read(
 
 
 def _read_base(
-    source: str, device: torch.device, options: dict[str, Any], admit: Callable[[Any], None], widen: bool
+    source: str,
+    device: torch.device,
+    options: dict[str, Any],
+    admit: Callable[[Any], None],
+    widen: bool,
+    adapter: list[int],
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if not hasattr(config.get_text_config(), "num_hidden_layers"):
@@ -141,7 +147,7 @@ def _read_base(
     quantized.require_readable(stored, quantize=quantize)
     with torch.device("meta"):
         skeleton: Any = AutoModelForCausalLM.from_config(config, **BUILT_IN)
-    skeleton.stored_as = stored
+    skeleton.stored_as, skeleton.stored_adapter = stored, adapter
     admit(skeleton)
     # Experts are stored apart, and stacked as they load.
     experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
@@ -150,7 +156,8 @@ def _read_base(
     converted = experts or quantize or stored in quantized.WIDENED or skeleton.dtype != options["dtype"]
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
         model, report = quantized.read(AutoModelForCausalLM, source, stored, options | SAFE)
-    model.stored_as, model.narrowed = stored, model.dtype == torch.bfloat16 != skeleton.dtype and not stored
+    model.stored_as, model.stored_adapter = stored, adapter
+    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not stored
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
     if widen and quantized.stays_quantised(config):

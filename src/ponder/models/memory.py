@@ -1,5 +1,6 @@
 """Measuring a device's memory, and holding a job to its share of it. All sizes are in bytes."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -50,6 +51,10 @@ def standing(device: torch.device, cap: int | None) -> tuple[int, int]:
     there = min(taken + free(device), total(device))
     # Ordinary memory can be swapped, so there the user may claim more than is free.
     return taken, min(cap, there if device.type == "cuda" else total(device)) if cap else there
+
+
+def gigabytes(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
+    return f"{rounded(round(size / 1e8, 4)) / 10:,.1f} GB"
 
 
 def tune_allocator(device: torch.device) -> None:
