@@ -13,6 +13,8 @@ import ponder
 from ponder import PonderError
 from ponder.core.algorithms import PRESETS
 from ponder.core.records import Problem, Reply
+from ponder.engine import Engine
+from ponder.models.preference import load_reward_model
 from ponder.verify import Rewards
 
 
@@ -85,6 +87,25 @@ def test_a_local_reward_model_is_loaded_before_memory_is_planned(kind, grpo, tmp
     with pytest.raises(PonderError, match=r"(?i)cannot load.*empty"):
         grpo(reward=f"{kind}:{tmp_path / 'empty'}")
     assert not (tmp_path / "run/config.toml").exists()  # which holds the plan
+
+
+def test_a_local_judge_samples_in_the_memory_that_was_planned_for_the_policy(grpo, tiny_model, monkeypatch):
+    limits, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, *a, **k: limits.append(self.room.limit) or run(self, *a, **k))
+    with pytest.raises(PonderError, match="no reply a mark"):
+        grpo(reward=f"judge:{tiny_model}", kv_gb=0.002)
+    assert limits == [2_000_000, 2_000_000]
+
+
+def test_a_reward_model_sees_the_end_of_a_conversation_that_is_too_long_for_it(tmp_path):
+    config = tiny.model(num_labels=1, max_position_embeddings=16).config
+    (scorer := AutoModelForSequenceClassification.from_config(config).eval()).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    score = load_reward_model(str(tmp_path), torch.device("cpu"))
+    for reply in ("Yes.", "No."):
+        ids = tiny.tokenizer()(f"<u>{'Why? ' * 9}<end><a>{reply}<end>").input_ids[-16:]
+        messages = [{"role": "user", "content": "Why? " * 9}, {"role": "assistant", "content": reply}]
+        assert score(messages) == pytest.approx(scorer(torch.tensor([ids])).logits.item(), abs=1e-5)
 
 
 def test_a_language_model_is_not_taken_for_a_reward_model(grpo, tiny_model):

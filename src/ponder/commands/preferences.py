@@ -25,8 +25,8 @@ REQUEST = (
 
 
 @contextmanager
-def open_rewards(settings: GrpoSettings) -> Iterator[tuple[Routed, Callable[[], object]]]:
-    """The rewards, and a function that loads their local models, which a memory plan must see."""
+def open_rewards(settings: GrpoSettings) -> Iterator[tuple[Routed, Callable[[], list[object]]]]:
+    """The rewards, and a function that loads and returns their local models, which a memory plan must see."""
     loaders: list[Callable[[], object]] = []
     with ExitStack() as stack:
 

@@ -22,7 +22,7 @@ def grpo(settings: GrpoSettings) -> Row:
         return _reinforce(settings, rewards, load_rewards)
 
 
-def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[], object]) -> Row:
+def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[], list[object]]) -> Row:
     budgets = budgets_of(settings, settings.budgets)
     largest = next(iter(budgets), None)
     need: Need = {"question", "gold"} if rewards.usual.needs_gold and not rewards.by_source else {"question"}
@@ -31,6 +31,7 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
     problems, held_out = (rewards.scorable(each, settings.skip_bad_rows) for each in (problems, held_out))
 
     from ponder.commands import setup
+    from ponder.engine import Local
     from ponder.train.grpo import Grpo, longest_rollout
 
     settings = setup.for_device(settings)
@@ -41,11 +42,13 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         assert settings.max_tokens
         value_model = setup.load_as(settings) if settings.baseline == "value" else None
-        load_rewards()
+        judges = [each for each in load_rewards() if isinstance(each, Local)]
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
         longest_prompt = max(len(each.prompt) for each in prompted)
         settings, engine = setup.start_engine(settings, policy, earlier, longest, longest_prompt)
+        for judge in judges:  # whose own plans knew nothing of the optimiser
+            judge.engine.room.limit = engine.room.limit
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, score, largest)

@@ -27,6 +27,9 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     if untrained or model.config.num_labels != 1:
         raise PonderError(f"{name} is not a reward model: it has no trained head with one output")
     model.to(device).eval()
+    model.config.get_text_config().use_cache = False
+    if tokenizer.chat_template:  # the score is read at the end, and it is the reply that is judged
+        tokenizer.truncation_side = "left"
     most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
 
     @torch.no_grad()
