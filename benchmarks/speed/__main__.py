@@ -17,6 +17,7 @@ from benchmarks.speed.laps import Lap, Runner
 from benchmarks.speed.with_trl import GENERATORS, Setting
 from benchmarks.speed.workloads import SHAPES, SMOL, WORKLOADS, Workload, save_random_model
 from ponder.data import load_problems
+from ponder.models.container import limit_threads
 from ponder.models.device import choose_dtype
 
 PHASES = ("sampling", "backward", "update")
@@ -36,6 +37,7 @@ def main() -> None:
     for name, kind in changes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=kind, help="in place of the workload's")
     options = parser.parse_args()
+    limit_threads()
     work = replace(WORKLOADS[options.workload], **{k: v for k in changes if (v := getattr(options, k))})
     work = replace(work, dtype=work.dtype or choose_dtype(torch.device(work.device)))
     questions = read_questions(options.data, work.prompts * (options.steps + 2), options.shots)

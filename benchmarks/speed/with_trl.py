@@ -35,11 +35,13 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     from transformers import PrinterCallback, TrainerCallback, logging
     from trl import GRPOConfig, GRPOTrainer
 
+    from ponder.models.container import limit_threads
     from ponder.models.memory import tune_allocator
 
     warnings.simplefilter("ignore", FutureWarning)
     logging.disable_progress_bar()
     tune_allocator(torch.device(work.device))
+    limit_threads()
     half, continuous = work.dtype == "bfloat16", setting.generator == "continuous"
     config = GRPOConfig(
         str(folder / "trl"),

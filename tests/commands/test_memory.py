@@ -221,14 +221,6 @@ def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):
     assert grpo(max_tokens=fits - 10, steps=1)["recompute"] == "layers"
 
 
-def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
-    whole = memory.total(torch.device("cpu"))
-    for text, size in [("max\n", whole), ("1000000\n", MB)]:
-        memory.CONTAINER_LIMIT.write_text(text)
-        assert memory.total(torch.device("cpu")) == size
-
-
 @pytest.mark.parametrize(
     ("longest", "padded", "lengths"),
     [

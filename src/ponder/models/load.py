@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import DELIMITERS
-from ponder.models import adapters, linear, memory, quantized, shortcuts, stacks
+from ponder.models import adapters, container, linear, memory, quantized, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import nibbles
 from ponder.models.locate import locate
@@ -58,6 +58,7 @@ def load_policy(
     precision = getattr(torch, dtype)
     options = {"dtype": precision, **(quantized.loading_options(device, precision) if quantize else {})}
     memory.tune_allocator(device)
+    container.limit_threads()
     try:
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
             model, tokenizer = _read(source, device, options, admit, widen, [])

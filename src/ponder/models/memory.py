@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,9 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ponder.core import team
-from ponder.models import heap
-
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from ponder.models import container, heap
 
 
 def total(device: torch.device) -> int:
@@ -26,8 +23,7 @@ def total(device: torch.device) -> int:
         return int(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "mps":
         return int(torch.mps.recommended_max_memory())
-    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return int(min(psutil.virtual_memory().total, float("inf" if limit == "max" else limit))) // team.neighbours()
+    return int(min(psutil.virtual_memory().total, container.memory_limit())) // team.neighbours()
 
 
 def used(device: torch.device) -> int:

@@ -2,12 +2,13 @@
 
 import atexit
 import functools
-import os
 import queue
 import threading
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import loky
 
 from ponder.core import team
 from ponder.core.errors import PonderError
@@ -33,9 +34,8 @@ class Pool:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[dict[str, Any], Tests, Future[Result]]] = queue.SimpleQueue()
         self._cells: set[Cell] = set()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # A sandbox dies with the thread that started it, so each has one that lasts.
-        for _ in range(min(cores // team.neighbours() + 1, MOST_CELLS)):
+        for _ in range(min(loky.cpu_count() // team.neighbours() + 1, MOST_CELLS)):
             threading.Thread(target=self._work, name="ponder-sandbox", daemon=True).start()
         atexit.register(self._kill)
 
