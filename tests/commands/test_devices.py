@@ -8,6 +8,8 @@ import torch
 from runs import REWARDS, SMALL, rows
 
 import ponder
+from ponder.commands import setup
+from ponder.core.run import read_toml
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -43,6 +45,42 @@ def test_a_run_that_moves_between_devices_has_the_losses_of_one_that_stays(chang
         ponder.sft(**settings, out=tmp_path / "moves", steps=steps, device=device)
     got, want = ([row["loss"] for row in rows(tmp_path / name, "metrics")] for name in ("moves", "stays"))
     assert got == pytest.approx(want, rel=1e-3)
+
+
+def machine(monkeypatch, dtype, size):
+    monkeypatch.setattr(setup, "choose_dtype", lambda device: dtype)
+    monkeypatch.setattr(setup, "SIZES", dict.fromkeys(setup.SIZES, (size, size)))
+    monkeypatch.setattr(setup, "MAX_TOKENS", (size, size))
+
+
+@pytest.mark.parametrize(
+    ("command", "out", "more"),
+    [("grpo", "run", "steps"), ("sft", "run", "steps"), ("eval", "run", "samples"), ("sample", "a.jsonl", "samples")],
+)
+def test_a_run_keeps_the_defaults_of_its_first_machine(command, out, more, model, sums, tmp_path, monkeypatch):
+    for count, (dtype, size) in enumerate([("bfloat16", 3), ("float32", 4), ("float32", 5)], 1):
+        machine(monkeypatch, dtype, size)
+        getattr(ponder, command)(model=model, data=sums, out=tmp_path / out, **{more: count})
+    config = read_toml(*tmp_path.glob("*run/config.toml"))
+    assert (config[more], config["dtype"]) == (3, "bfloat16")
+    assert (config.get("eval_limit", 3), config.get("prompts_per_step", 3)) == (3, 3)
+
+
+def test_a_setting_that_was_given_is_not_taken_for_a_default(model, sums, tmp_path, monkeypatch):
+    machine(monkeypatch, "bfloat16", 3)
+    ponder.eval(model=model, data=sums, out=tmp_path / "run", dtype="float32")
+    with pytest.raises(ponder.PonderError, match="--dtype: was 'float32', now 'bfloat16'"):
+        ponder.eval(model=model, data=sums, out=tmp_path / "run")
+
+
+def test_a_run_that_never_took_a_step_takes_the_new_machines_defaults(model, sums, tmp_path, monkeypatch):
+    machine(monkeypatch, "bfloat16", 3)
+    with pytest.raises(ponder.PonderError, match="ZeroDivisionError"):
+        ponder.grpo(model=model, data=sums, out=tmp_path / "run", no_eval=True, reward=lambda **_: 1 / 0)
+    machine(monkeypatch, "float32", 4)
+    ponder.grpo(model=model, data=sums, out=tmp_path / "run", no_eval=True, steps=1)
+    config = read_toml(tmp_path / "run/config.toml")
+    assert (config["dtype"], config["max_tokens"]) == ("float32", 4)
 
 
 def test_a_sweep_of_budgets_has_the_replies_of_separate_runs_on_the_cpu(reasoner, tmp_path):

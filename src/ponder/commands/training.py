@@ -34,10 +34,9 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
     from ponder.engine import Local
     from ponder.train.grpo import Grpo, longest_rollout
 
-    settings = setup.for_device(settings)
-    problems, held_out = separate(settings, problems, held_out, a_fifth)
-    with open_run(settings.out, "grpo", settings) as folder, setup.within_memory(settings):
-        earlier = folder.config()
+    with setup.within_memory(settings), open_run(settings.out, "grpo", settings) as folder:
+        earlier, settings = folder.config(), setup.for_device(folder.keep_defaults(settings))
+        problems, held_out = separate(settings, problems, held_out, a_fifth)
         settings, policy = setup.load(settings, earlier)
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
         assert settings.max_tokens
@@ -68,12 +67,11 @@ def sft(settings: SftSettings) -> Row:
     from ponder.train.sft import Sft
     from ponder.train.traces import Traces
 
-    settings = setup.for_device(settings)
-    problems, held_out = separate(settings, problems, held_out, a_tenth)
-    require_sandbox(held_out)
-    problems = problems if settings.include_wrong else worth_learning(problems)
-    with open_run(settings.out, "sft", settings) as folder, setup.within_memory(settings):
-        earlier = folder.config()
+    with setup.within_memory(settings), open_run(settings.out, "sft", settings) as folder:
+        earlier, settings = folder.config(), setup.for_device(folder.keep_defaults(settings))
+        problems, held_out = separate(settings, problems, held_out, a_tenth)
+        require_sandbox(held_out)
+        problems = problems if settings.include_wrong else worth_learning(problems)
         settings, policy = setup.load(settings, earlier)
         examples = Traces(policy, problems, settings.max_length, settings.trace_format)
         # A student that learns to think at length must not be marked down for being cut off.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -27,8 +27,10 @@ FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
 FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout", "skip_failed", "scorer"}
 FREE |= {"devices", "parallel", "rank_timeout"}
 EXTENDABLE = {"steps", "epochs", "samples"}
+BY_MACHINE = ("dtype", "max_tokens", "prompts_per_step", "eval_limit")  # whose defaults depend on the device
 
 Row = dict[str, Any]
+S = TypeVar("S", bound=Settings)
 
 
 class RunFolder:
@@ -36,6 +38,14 @@ class RunFolder:
 
     def __init__(self, path: Path, command: str) -> None:
         self.path, self.command = path, command
+        self._defaults: list[str] = []
+
+    def keep_defaults(self, settings: S) -> S:
+        """The settings, with the defaults that this run took from the machine on which it began."""
+        old = self._protected()
+        self._defaults = [name for name in BY_MACHINE if getattr(settings, name, 0) is None]
+        taken = old.get("run", {}).get("defaults", ())
+        return settings.model_copy(update={name: old.get(name) for name in self._defaults if name in taken})
 
     def begin(self, settings: Settings, contents: Mapping[str, str]) -> None:
         """Record the resolved settings, and hashes of what they name. A used folder must agree with both."""
@@ -52,16 +62,15 @@ class RunFolder:
             )
         versions = {name: version(name) for name in ("ponder", "torch", "transformers", "peft")}
         run = {"format": FORMAT, "command": self.command, "versions": versions, "contents": dict(contents)}
+        run |= {"defaults": self._defaults}
         with replacing(self.path / "config.toml") as draft:
             draft.write_text(tomli_w.dumps({**_plain(settings), "run": run}), encoding="utf-8")
 
     @team.leading
     def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
         """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
-        old = self.config()
-        work = self.log("samples" if old and old["run"]["command"] in ("eval", "sample") else "metrics")
-        if not old or (work.exists() and not work.stat().st_size and not self.summary()):
-            return  # a run that failed before its first step has nothing to protect
+        if not (old := self._protected()):
+            return
         run, new = old.pop("run"), _plain(settings)
         if new.get("model") == "":  # a server has yet to say
             del new["model"]
@@ -88,6 +97,12 @@ class RunFolder:
                 f"The contents of {' and '.join(changed)} have changed since the run in {self.path} began. "
                 "Restore them, or choose another --out."
             )
+
+    def _protected(self) -> Row:
+        """The config, unless the run failed before its first step and so has nothing to protect."""
+        old = self.config()
+        work = self.log("samples" if old and old["run"]["command"] in ("eval", "sample") else "metrics")
+        return {} if work.exists() and not work.stat().st_size and not self.summary() else old
 
     def _extends(self, name: str, old: Row, new: Row) -> bool:
         if name in ("model", "data", "eval_data", "mix") and _moved(old.get(name), new.get(name)):
