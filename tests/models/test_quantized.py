@@ -151,6 +151,14 @@ def test_quantising_says_if_it_leaves_much_of_the_model(family, tmp_path, caplog
     assert ("leaves experts as they are, and they are 34% of" in caplog.text) == (family == "experts")
 
 
+def test_a_4_bit_checkpoint_keeps_off_a_gpu_that_was_not_asked_for(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    tiny.save_in_4_bits(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)  # which no machine has
+    assert load_policy(str(tmp_path), CPU).device == CPU
+
+
 def test_weights_are_not_quantised_twice(folder):
     pytest.importorskip("bitsandbytes")
     tiny.configure(folder, quantization_config={"quant_method": "fp8"})

@@ -41,7 +41,7 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
 
     tokenizer: Any = AutoTokenizer.from_pretrained(out, trust_remote_code=False)
     with without_hub_kernels():
-        model, _ = quantized.read(AutoModelForCausalLM, out, stored, SAFE | {"dtype": getattr(torch, dtype)})
+        model, _ = quantized.read(AutoModelForCausalLM, out, stored, SAFE | {"dtype": getattr(torch, dtype)}, device)
     quantized.keep_trainable(model)  # a repacked layer rounds differently
     with torch.no_grad():
         logits = model.to(device)(torch.tensor([tokens], device=device)).logits[0].float()

@@ -156,7 +156,7 @@ def _read_base(
         log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
     converted = experts or quantize or stored in quantized.WIDENED or skeleton.dtype != options["dtype"]
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
-        model, report = quantized.read(AutoModelForCausalLM, source, stored, options | SAFE)
+        model, report = quantized.read(AutoModelForCausalLM, source, stored, options | SAFE, device)
     model.stored_as, model.stored_adapter = stored, adapter
     model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not stored
     if missing := sorted(report["missing_keys"]):

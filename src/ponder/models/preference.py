@@ -21,7 +21,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     tokenizer = load_tokenizer(name)
     try:
         with without_hub_kernels():
-            model, untrained = _read(name)
+            model, untrained = _read(name, device)
     except (OSError, ValueError, RuntimeError, ImportError, KeyError, AttributeError, SafetensorError) as error:
         raise PonderError(f"cannot load the reward model {name}: {str(error).splitlines()[0]}") from error
     if untrained or model.config.num_labels != 1:
@@ -45,7 +45,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     return score
 
 
-def _read(name: str) -> tuple[Any, list[str]]:
+def _read(name: str, device: torch.device) -> tuple[Any, list[str]]:
     """The model, and the weights that no file gave it."""
     adapter = find_adapter_config_file(name)
     base = adapters.base_name(adapter) if adapter else name
@@ -54,7 +54,7 @@ def _read(name: str) -> tuple[Any, list[str]]:
     if adapter:  # its base may be a language model, or have another head
         quantized.import_safely()  # the base may be an adapter too, for which transformers imports peft
         options = options | {"num_labels": 1, "ignore_mismatched_sizes": True}
-    model, report = quantized.read(AutoModelForSequenceClassification, base, stored, options)
+    model, report = quantized.read(AutoModelForSequenceClassification, base, stored, options, device)
     untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     if not adapter:
         return model, untrained

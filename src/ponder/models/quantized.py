@@ -51,9 +51,14 @@ def loading_options(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    return {"quantization_config": config, **_placed(device)}
+
+
+def _placed(device: torch.device) -> dict[str, Any]:
+    """Left alone, bitsandbytes' weights would go to the current GPU, and GPTQ's would get a CPU's kernels."""
     if device == torch.device("cuda"):  # weights are read by other threads, whose current GPU is the first
         device = torch.device("cuda", torch.cuda.current_device())
-    return {"quantization_config": config, "device_map": {"": device}}
+    return {"device_map": {"": device}}
 
 
 def stored_as(config: Any) -> str | None:
@@ -86,7 +91,9 @@ def require_readable(method: str | None, *, quantize: bool = False) -> None:
         raise ValueError(f"its weights are quantised as {method}. Give the model that they were made from.")
 
 
-def read(kind: Any, source: str | Path, method: str | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read(
+    kind: Any, source: str | Path, method: str | None, options: dict[str, Any], device: torch.device
+) -> tuple[Any, dict[str, Any]]:
     """The model and its loading report. Left alone, transformers would run most formats on kernels from the Hub."""
     require_readable(method)
     if method in WIDENED:
@@ -94,7 +101,7 @@ def read(kind: Any, source: str | Path, method: str | None, options: dict[str, A
         options = options | {"quantization_config": WIDENED[method](dequantize=True)}
     elif method:
         import_safely()
-        options = {name: value for name, value in options.items() if name != "quantization_config"}
+        options = {name: value for name, value in options.items() if name != "quantization_config"} | _placed(device)
     model, report = kind.from_pretrained(source, output_loading_info=True, **options)
     _finish(model, method, options.get("dtype", model.dtype))
     return model, report

@@ -1,5 +1,6 @@
 """The memory that a backward pass takes, measured on the model itself."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -36,7 +37,8 @@ class Costs:
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
         length = min(CHUNK, (self.policy.context or 512) // 2) if self.policy.fallback else 8
-        with recomputing(self.policy.model, level):
+        with recomputing(self.policy.model, level), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A saved_tensors_hooks")  # `kept_by` counts what passes them by too
             once, twice = (memory.kept_by(partial(_states, self.policy, count * length)) for count in (1, 2))
         return max(2 * once - twice, 0), max(twice - once, 0) / length
 
