@@ -93,8 +93,8 @@ def test_a_local_judge_samples_in_the_memory_that_was_planned_for_the_policy(grp
     limits, run = [], Engine.run
     monkeypatch.setattr(Engine, "run", lambda self, *a, **k: limits.append(self.room.limit) or run(self, *a, **k))
     with pytest.raises(PonderError, match="no reply a mark"):
-        grpo(reward=f"judge:{tiny_model}", kv_gb=0.002)
-    assert limits == [2_000_000, 2_000_000]
+        grpo(reward=f"judge:{tiny_model}", kv_gb=2e-5)  # less than one of the judge's sequences
+    assert limits == [20_000, 20_000]
 
 
 def test_a_reward_model_sees_the_end_of_a_conversation_that_is_too_long_for_it(tmp_path):
@@ -103,7 +103,8 @@ def test_a_reward_model_sees_the_end_of_a_conversation_that_is_too_long_for_it(t
     tiny.tokenizer().save_pretrained(tmp_path)
     score = load_reward_model(str(tmp_path), torch.device("cpu"))
     for reply in ("Yes.", "No."):
-        ids = tiny.tokenizer()(f"<u>{'Why? ' * 9}<end><a>{reply}<end>").input_ids[-16:]
+        ids = tiny.tokenizer()(f"<u>{'Why? ' * 9}<end><a>{reply}<end>").input_ids
+        del ids[1:-15]
         messages = [{"role": "user", "content": "Why? " * 9}, {"role": "assistant", "content": reply}]
         assert score(messages) == pytest.approx(scorer(torch.tensor([ids])).logits.item(), abs=1e-5)
 

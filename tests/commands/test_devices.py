@@ -1,5 +1,7 @@
 """Whole commands on a GPU. Without one they run on the CPU, which keeps these tests themselves in order."""
 
+import gc
+import weakref
 from statistics import fmean
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from runs import REWARDS, SMALL, rows
 
 import ponder
-from ponder.commands import setup
+from ponder.commands import planning, setup
 from ponder.core.run import read_toml
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -64,6 +66,49 @@ def test_a_run_keeps_the_defaults_of_its_first_machine(command, out, more, model
     config = read_toml(*tmp_path.glob("*run/config.toml"))
     assert (config[more], config["dtype"]) == (3, "bfloat16")
     assert (config.get("eval_limit", 3), config.get("prompts_per_step", 3)) == (3, 3)
+
+
+def test_repeating_a_default_does_not_lose_it(model, sums, tmp_path, monkeypatch):
+    machine(monkeypatch, "bfloat16", 3)
+    ponder.eval(model=model, data=sums, out=tmp_path / "run")
+    ponder.eval(model=model, data=sums, out=tmp_path / "run", dtype="bfloat16", max_tokens=3)
+    machine(monkeypatch, "float32", 4)
+    ponder.eval(model=model, data=sums, out=tmp_path / "run", samples=2)
+    assert read_toml(tmp_path / "run/config.toml")["max_tokens"] == 3
+
+
+def test_a_comparison_names_the_defaults_that_differ(model, sums, tmp_path, monkeypatch, caplog):
+    for name, size in ("a", 3), ("b", 4):
+        machine(monkeypatch, "float32", size)
+        ponder.eval(model=model, data=sums, out=tmp_path / name)
+    caplog.clear()
+    ponder.report(runs=[tmp_path / "a", tmp_path / "b"], out=tmp_path / "both.html")
+    assert caplog.messages == ["By default b had --max-tokens 4, and a had 3."]
+
+
+def test_memory_is_planned_anew_on_another_device(model, sums, tmp_path, monkeypatch):
+    for steps, (device, largest, planned) in enumerate([("cpu", 600, 600), ("cpu", 700, 600), ("cpu:0", 800, 800)], 1):
+        monkeypatch.setattr(planning, "LARGEST_BATCH", (largest, largest))
+        ponder.sft(model=model, data=sums, out=tmp_path / "run", steps=steps, device=device)
+        assert read_toml(tmp_path / "run/config.toml")["batch_tokens"] == planned
+
+
+def test_a_job_leaves_no_weights_on_a_gpu(model, sums, tmp_path, monkeypatch, request):
+    weights, load = [], setup.load_policy
+
+    def noted(*arguments, **options):
+        policy = load(*arguments, **options)
+        weights.extend(map(weakref.ref, policy.model.parameters()))
+        return policy
+
+    monkeypatch.setattr(setup, "load_policy", noted)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(list(tmp_path.glob("run/summary.json"))))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    ponder.sft(model=model, data=sums, out=tmp_path / "run", steps=1, device=DEVICE)
+    assert weights
+    assert not any(each() is not None for each in weights)
 
 
 def test_a_setting_that_was_given_is_not_taken_for_a_default(model, sums, tmp_path, monkeypatch):

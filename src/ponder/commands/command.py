@@ -1,7 +1,10 @@
 """Turning a function of settings into a function of keyword arguments, which runs on as many ranks as there are."""
 
+import gc
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
@@ -21,6 +24,7 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], Row]], Callable
 
     def decorate(function: Callable[[S], Row]) -> Callable[P, Row]:
         @wraps(function)
+        @_leaving_the_gpu_free()
         def call(*args: P.args, **kwargs: P.kwargs) -> Row:
             values, ranks = settings(*args, **kwargs), place()[1]
             if not isinstance(values, Job) or ranks == values.devices == 1:
@@ -50,3 +54,12 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], Row]], Callable
         return call
 
     return decorate
+
+
+@contextmanager
+def _leaving_the_gpu_free() -> Iterator[None]:
+    """For the program that called. A model's modules and their faster forward functions hold each other."""
+    yield
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -54,9 +54,11 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
 def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
     """Values for `kv_gb` and, in training, `parallel`, `batch_tokens` and `recompute`. All ranks get the same.
 
-    No sequence has over `longest` tokens, and no prompt over `prompt`. A resumed run keeps its `earlier` sizes while
-    they fit at all, because sizes affect rounding.
+    No sequence has over `longest` tokens, and no prompt over `prompt`. A run that resumes on the same device keeps
+    its `earlier` sizes while they fit at all, because sizes affect rounding.
     """
+    if earlier.get("device") != settings.device:
+        earlier = {name: value for name, value in earlier.items() if name not in ("kv_gb", "batch_tokens", "recompute")}
     taken, allowed = min(
         team.gather(memory.standing(policy.device, settings.memory)), key=lambda pair: pair[1] - pair[0]
     )

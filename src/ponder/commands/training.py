@@ -47,7 +47,7 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
         longest_prompt = max(len(each.prompt) for each in prompted)
         settings, engine = setup.start_engine(settings, policy, earlier, longest, longest_prompt)
         for judge in judges:  # whose own plans knew nothing of the optimiser
-            judge.engine.room.limit = engine.room.limit
+            judge.engine.room.limit = min(judge.engine.room.limit, engine.room.limit)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
         score = partial(rewards.score, max_steps=settings.steps, tokenizer=policy.chat.tokenizer)
         evaluate = setup.evaluation(settings, engine, held_out, score, largest)

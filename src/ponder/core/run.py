@@ -42,10 +42,13 @@ class RunFolder:
 
     def keep_defaults(self, settings: S) -> S:
         """The settings, with the defaults that this run took from the machine on which it began."""
-        old = self._protected()
-        self._defaults = [name for name in BY_MACHINE if getattr(settings, name, 0) is None]
-        taken = old.get("run", {}).get("defaults", ())
-        return settings.model_copy(update={name: old.get(name) for name in self._defaults if name in taken})
+        taken, left_open = self.defaults(), [name for name in BY_MACHINE if getattr(settings, name, 0) is None]
+        self._defaults = sorted({*taken, *left_open})
+        return settings.model_copy(update={name: taken[name] for name in left_open if name in taken})
+
+    def defaults(self) -> Row:
+        config = self._protected()
+        return {name: config[name] for name in config.get("run", {}).get("defaults", ()) if name in config}
 
     def begin(self, settings: Settings, contents: Mapping[str, str]) -> None:
         """Record the resolved settings, and hashes of what they name. A used folder must agree with both."""

@@ -24,6 +24,7 @@ class Room:
         """`free` is all the memory that sampling could have."""
         self.policy, self.limit, self.free, self.logits = policy, limit, free, policy.vocabulary * LOGIT_BYTES
         self._keys = sizes.keys_and_values(policy.config) * width
+        self._most = limit  # for one sequence: lowering `limit` only makes fewer run at once
 
     @property
     def spare(self) -> int:
@@ -40,11 +41,11 @@ class Room:
         return length * self._keys + self.logits
 
     def require(self, length: int) -> None:
-        if (needed := length * self._keys) > self.limit:
+        if (needed := length * self._keys) > self._most:
             raise PonderError(
                 f"One sequence of {length:,} tokens needs {needed / 1e9:.2g} GB for its keys and values, and the "
-                f"limit is {self.limit / 1e9:.2g} GB. Lower --max-tokens, the thinking budget or a server's "
-                f"--context, or allow {_more(2 * (needed - self.limit))} with --memory or --kv-gb."
+                f"limit is {self._most / 1e9:.2g} GB. Lower --max-tokens, the thinking budget or a server's "
+                f"--context, or allow {_more(2 * (needed - self._most))} with --memory or --kv-gb."
             )
 
     def slots(self, length: int) -> int:

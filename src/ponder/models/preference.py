@@ -28,19 +28,18 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
         raise PonderError(f"{name} is not a reward model: it has no trained head with one output")
     model.to(device).eval()
     model.config.get_text_config().use_cache = False
-    if tokenizer.chat_template:  # the score is read at the end, and it is the reply that is judged
-        tokenizer.truncation_side = "left"
     most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
 
     @torch.no_grad()
     def score(messages: list[Message]) -> float:
         if tokenizer.chat_template:
-            texts = [tokenizer.apply_chat_template(messages, tokenize=False)]
+            # Attention leans on the first token, and the score is read at the last.
+            first, *rest = tokenizer.apply_chat_template(messages, tokenizer_kwargs={"verbose": False})["input_ids"]
+            inputs = {"input_ids": torch.tensor([[first, *rest[1 - most :]]], device=device)}
         else:  # an encoder takes the request and the reply as a pair
             texts = [[message["content"]] for message in messages[-2:]]
-        special = not tokenizer.chat_template
-        inputs = tokenizer(*texts, add_special_tokens=special, truncation=True, max_length=most, return_tensors="pt")
-        return float(model(**inputs.to(device)).logits[0, 0])
+            inputs = tokenizer(*texts, truncation=True, max_length=most, return_tensors="pt").to(device)
+        return float(model(**inputs).logits[0, 0])
 
     return score
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ponder.core.estimates import stated
 from ponder.core.events import log
+from ponder.core.fields import flag
 from ponder.core.run import Row, RunFolder
 from ponder.data.splits import digest, question_key
 from ponder.evaluate.figures import paired, summarise
@@ -88,15 +89,22 @@ def _add_pair(page: Page, first: _Run, other: _Run, before: _Scores, after: _Sco
     last = differences[-1]
     verdict = "better" if last["ci_low"] > 0 else "worse" if last["ci_high"] < 0 else "not measurably different"
     page.say(f"{other.name} is {verdict}: {wording.points(last)} on {last['problems']} problems.", "verdict")
+    ours, theirs = other.folder.defaults(), first.folder.defaults()
+    for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
+        _caution(page, f"By default {other.name} had {flag(name)} {ours[name]}, and {first.name} had {theirs[name]}.")
     page.table(table)
     _add_flips(page, flips, [(first, last["against_budget"]), (other, last["budget"])])
     return differences
 
 
 def _unpaired(page: Page, reason: str) -> list[Row]:
-    page.say(reason)
-    log.warning("%s", reason)
+    _caution(page, reason)
     return []
+
+
+def _caution(page: Page, text: str) -> None:
+    page.say(text)
+    log.warning("%s", text)
 
 
 def _add_flips(page: Page, flips: dict[str, list[Key]], sides: list[tuple[_Run, int | None]]) -> None:
