@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -61,7 +62,7 @@ def load_policy(
     container.limit_threads()
     try:
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
-            model, tokenizer = _read(source, device, options, admit, widen, [])
+            model, tokenizer = _read(source, [], partial(_read_base, device, options, admit, widen))
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]  # a list, with its first item
         raise PonderError(
@@ -105,27 +106,20 @@ def _unmapped() -> AbstractContextManager[object]:
     return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
 
 
-def _read(
-    source: str,
-    device: torch.device,
-    options: dict[str, Any],
-    admit: Callable[[Any], None],
-    widen: bool,
-    adapter: list[int],
-) -> tuple[Any, Any]:
+def _read(source: str, adapter: list[int], read_base: Callable[[str, list[int]], tuple[Any, Any]]) -> tuple[Any, Any]:
     """`adapter` has the sizes of the weights of one that will be put on this model."""
 
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
 
     if not (adapter_config := find("adapter_config.json")):
-        return _read_base(source, device, options, admit, widen, adapter)
+        return read_base(source, adapter)
     if not (weights := find("adapter_model.safetensors")):
         raise ValueError("it has no adapter_model.safetensors.")
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, device, options, admit, widen, adapter or adapters.sizes_in(weights))
+    base, tokenizer = _read(base_name, adapter or adapters.sizes_in(weights), read_base)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):
@@ -134,11 +128,11 @@ def _read(
 
 
 def _read_base(
-    source: str,
     device: torch.device,
     options: dict[str, Any],
     admit: Callable[[Any], None],
     widen: bool,
+    source: str,
     adapter: list[int],
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)

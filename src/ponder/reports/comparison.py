@@ -89,9 +89,10 @@ def _add_pair(page: Page, first: _Run, other: _Run, before: _Scores, after: _Sco
     last = differences[-1]
     verdict = "better" if last["ci_low"] > 0 else "worse" if last["ci_high"] < 0 else "not measurably different"
     page.say(f"{other.name} is {verdict}: {wording.points(last)} on {last['problems']} problems.", "verdict")
-    ours, theirs = other.folder.defaults(), first.folder.defaults()
-    for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
-        _caution(page, f"By default {other.name} had {flag(name)} {ours[name]}, and {first.name} had {theirs[name]}.")
+    theirs = first.folder.defaults()
+    for name, value in other.folder.defaults().items():
+        if theirs.get(name, value) != value:
+            _caution(page, f"By default {other.name} had {flag(name)} {value}, and {first.name} had {theirs[name]}.")
     page.table(table)
     _add_flips(page, flips, [(first, last["against_budget"]), (other, last["budget"])])
     return differences

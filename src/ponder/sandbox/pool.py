@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import loky
-
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.records import Limits, Status, Tests
@@ -32,6 +30,8 @@ class Result:
 
 class Pool:
     def __init__(self) -> None:
+        import loky  # which every command would otherwise wait for
+
         self._jobs: queue.SimpleQueue[tuple[dict[str, Any], Tests, Future[Result]]] = queue.SimpleQueue()
         self._cells: set[Cell] = set()
         # A sandbox dies with the thread that started it, so each has one that lasts.
