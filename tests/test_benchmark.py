@@ -13,20 +13,50 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import sizing
 from benchmarks.speed import floor
-from benchmarks.speed.__main__ import read_questions
+from benchmarks.speed.__main__ import best_setting, read_questions
 from benchmarks.speed.laps import Lap
 from benchmarks.speed.workloads import WORKLOADS, Workload
 
 
-def test_both_trainers_are_given_the_same_lengths(tiny_model, sums):
-    flags = f"--device cpu --dtype float32 --prompts 1 --max-tokens 16 --steps 1 --trl generate,off,8 --data {sums}"
-    command = [sys.executable, "-m", "benchmarks.speed", "gpu-long", "--model", tiny_model, *flags.split()]
+def tokens_by_line(flags):
+    command = [sys.executable, "-m", "benchmarks.speed", *f"{flags} --device cpu --dtype float32 --prompts 1".split()]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    planned = sum(replace(WORKLOADS["gpu-long"], prompts=1, max_tokens=16).lengths())
-    counts = re.findall(r"step 1 .* (\d+) tokens in", result.stdout)
-    assert [int(count) for count in counts] == [pytest.approx(planned, rel=0.2)] * 2  # a reply may end by itself
     assert "TRL's pace" in result.stdout
+    return [int(count) for count in re.findall(r"step \d .* (\d+) tokens in", result.stdout)]
+
+
+def test_long_tailed_lengths_reach_both_trainers(tiny_model, sums):
+    flags = f"gpu-long --model {tiny_model} --data {sums} --max-tokens 16 --steps 1 --trl static,on,8"
+    ours, theirs = tokens_by_line(flags)
+    planned = sum(replace(WORKLOADS["gpu-long"], prompts=1, max_tokens=16).lengths())
+    assert ours == theirs == pytest.approx(planned, rel=0.2)  # a reply may end by itself
+
+
+@pytest.mark.parametrize("setting", ["generate,off,8", "continuous,off,8"])
+def test_trl_writes_as_much_as_ponder_did(setting, tiny_model, sums):
+    counts = tokens_by_line(f"cpu --model {tiny_model} --data {sums} --max-tokens 200 --steps 2 --trl {setting}")
+    assert counts[::2] == counts[1::2]
+    assert len({*counts, 8 * 200}) == 3  # replies did end by themselves
+
+
+def test_the_search_is_not_won_by_writing_less(monkeypatch):
+    class Trainer:
+        def __init__(self, *arguments):
+            self.setting = arguments[-1]
+
+        def step(self, lengths, timeout):
+            drawn, each = {"generate": (100, 1.0), "static": (120, 0.9), "continuous": (50, 1.2)}[
+                self.setting.generator
+            ]
+            [length] = lengths or [drawn]
+            return Lap(length * each * (1.1 if self.setting.checkpointing else 1), {}, 0, [((), length)])
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("benchmarks.speed.__main__.Runner", Trainer)
+    assert str(best_setting(WORKLOADS["cpu"], [], Path())) == "static,off,8"
 
 
 def test_each_prompt_has_worked_examples_of_its_own(tmp_path):

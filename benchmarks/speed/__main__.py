@@ -56,8 +56,10 @@ def main() -> None:
         laps: dict[str, list[Lap]] = {name: [] for name in runners}
         rates = []
         for step in range(1 - warm_up(work), options.steps + 1):
+            lengths = work.lengths()
             for name, runner in runners.items():
-                lap = runner.step()
+                lap = runner.step(lengths)
+                lengths = lap.lengths  # TRL writes as much as ponder did, so that luck has no part in the ratio
                 show(f"{name}, step {step}" if step else f"{name}, warm-up", [lap])
                 laps[name] += [lap] if step else []
             rates.append(floor.Rates.measure(work))
@@ -78,18 +80,20 @@ def warm_up(work: Workload) -> int:
 
 
 def best_setting(work: Workload, questions: list[str], folder: Path) -> Setting:
-    """The setting with the shortest step, found one choice at a time."""
+    """The setting with the shortest step, found one choice at a time. All write as much as the first."""
     seconds: dict[Setting, float] = {}
+    lengths = work.lengths()
 
     def trial(setting: Setting) -> float:
+        nonlocal lengths
         if setting not in seconds:
             try:
                 with closing(Runner(with_trl.train, work.device, work, questions, folder, setting)) as runner:
                     if warm_up(work):
-                        runner.step()
-                    lap = runner.step(timeout=1.5 * min(seconds.values(), default=10**5))
+                        runner.step(lengths)
+                    lap = runner.step(lengths, timeout=1.5 * min(seconds.values(), default=10**5))
                 show(f"trial {setting}", [lap])
-                seconds[setting] = lap.seconds
+                seconds[setting], lengths = lap.seconds, lap.lengths
             except (EOFError, TimeoutError) as error:
                 print(f"trial {setting}", "crashed" if isinstance(error, EOFError) else "took 1.5x the best: abandoned")
                 seconds[setting] = float("inf")

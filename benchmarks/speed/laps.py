@@ -21,8 +21,12 @@ class Lap:
     replies: list[tuple[tuple[int, ...], int]]  # each reply's prompt and length
 
     @property
+    def lengths(self) -> list[int]:
+        return [length for _, length in self.replies]
+
+    @property
     def tokens(self) -> int:
-        return sum(length for _, length in self.replies)
+        return sum(self.lengths)
 
 
 class Stopwatch:
@@ -32,6 +36,7 @@ class Stopwatch:
         self.pipe, self.device = pipe, device
         self.phases: Counter[str] = Counter()
         self.replies: list[tuple[tuple[int, ...], int]] = []
+        self.lengths: list[int] | None = None  # those that this step's replies must have, if it is not up to them
         self.began = 0.0
 
     def timed(self, phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,7 +51,7 @@ class Stopwatch:
     def start(self) -> None:
         torch.cuda.empty_cache()  # the other trainer needs the room
         self.pipe.send("ready")
-        self.pipe.recv()
+        self.lengths = self.pipe.recv()
         self.phases, self.replies, self.began = Counter(), [], self._now()
 
     def stop(self) -> None:
@@ -74,9 +79,9 @@ class Runner:
         theirs.close()
         self.pipe.recv()
 
-    def step(self, timeout: float | None = None) -> Lap:
+    def step(self, lengths: list[int] | None, timeout: float | None = None) -> Lap:
         """Returns only when the trainer is idle again, so that it takes no time from the other."""
-        self.pipe.send("go")
+        self.pipe.send(lengths)
         if not self.pipe.poll(timeout):
             raise TimeoutError
         lap = self.pipe.recv()

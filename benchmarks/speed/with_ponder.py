@@ -22,7 +22,8 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path) 
         return result
 
     def counted(engine, requests, sampling, tick, done):
-        groups = generate(engine, requests, sampling, _ender(work, engine.policy.chat.stop_ids[0]), tick, done)
+        steer = watch.lengths and _ender(watch.lengths, engine.policy.chat.stop_ids[0])
+        groups = generate(engine, requests, sampling, steer, tick, done)
         watch.replies += [(tuple(trace.prompt), len(trace.tokens)) for group in groups for trace in group]
         return groups
 
@@ -54,10 +55,8 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path) 
     )
 
 
-def _ender(work: Workload, end: int):
-    """Gives each trace the next of the workload's lengths, and ends it there."""
-    if not (lengths := work.lengths()):
-        return None
+def _ender(lengths: list[int], end: int):
+    """Gives each trace the next of these lengths, and ends it there."""
     given: dict[int, int] = {}
 
     def steer(trace, _):

@@ -2,14 +2,15 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import torch
 
 from benchmarks.speed.laps import Stopwatch
 from benchmarks.speed.workloads import Workload, random_reward
+from ponder.models.container import limit_threads
+from ponder.models.memory import tune_allocator
+from ponder.models.quantized import import_safely
 
 GENERATORS = ("generate", "static", "continuous")
 
@@ -30,13 +31,11 @@ class Setting:
 
 
 def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, setting: Setting) -> None:
+    import_safely()  # before peft does
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback, logging
     from trl import GRPOConfig, GRPOTrainer
-
-    from ponder.models.container import limit_threads
-    from ponder.models.memory import tune_allocator
 
     warnings.simplefilter("ignore", FutureWarning)
     logging.disable_progress_bar()
@@ -72,8 +71,7 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     adapter = LoraConfig(r=work.lora, lora_alpha=2 * work.lora, target_modules="all-linear") if work.lora else None
     rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
     trainer = GRPOTrainer(work.model, random_reward, config, Dataset.from_list(rows), peft_config=adapter)
-    if lengths := work.lengths():
-        _end_at(lengths, trainer)
+    _hold_to_lengths(watch, trainer)
 
     class Laps(TrainerCallback):
         def on_step_begin(self, *_, **__):
@@ -98,21 +96,30 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     trainer.train()
 
 
-def _end_at(lengths: list[int], trainer) -> None:
+def _hold_to_lengths(watch: Stopwatch, trainer) -> None:
+    """Where the referee gives lengths, each reply ends there and no sooner."""
     from transformers import LogitsProcessorList
     from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-    ends = torch.tensor(lengths, device=trainer.model.device)
+    stock, add = trainer.model.generate, ContinuousBatchingManager.add_request
 
-    def generate(stock, **inputs):
+    def generate(**inputs):
+        if not watch.lengths:
+            return stock(**inputs)
+        prompts = inputs["input_ids"]
+        last, stops = (
+            prompts.new_tensor(watch.lengths) + prompts.shape[1] - 1,
+            prompts.new_tensor(trainer.eos_token_ids),
+        )
+
         def end(ids, scores):
-            scores[:, trainer.eos_token_ids[0]] += 1e4 * (ids.shape[1] + 1 - inputs["input_ids"].shape[1] >= ends)
+            scores[:, stops] = torch.where(ids.shape[1] >= last, 1e4, -1e4).to(scores.dtype)[:, None]
             return scores
 
         return stock(**inputs, logits_processor=LogitsProcessorList([end]))
 
-    trainer.model.generate = partial(generate, trainer.model.generate)
-    add, upcoming = ContinuousBatchingManager.add_request, cycle(lengths)
-    ContinuousBatchingManager.add_request = lambda self, **request: add(
-        self, **request | {"max_new_tokens": next(upcoming)}
-    )
+    def add_request(manager, **request):
+        held = {"max_new_tokens": watch.lengths.pop(), "eos_token_id": -1} if watch.lengths else {}
+        return add(manager, **request | held)
+
+    trainer.model.generate, ContinuousBatchingManager.add_request = generate, add_request
