@@ -9,7 +9,7 @@ import torch
 from benchmarks.speed.laps import Stopwatch
 from benchmarks.speed.workloads import Workload, random_reward
 from ponder.models.container import limit_threads
-from ponder.models.memory import tune_allocator
+from ponder.models.memory import claimed, tune_allocator
 from ponder.models.quantized import import_safely
 
 GENERATORS = ("generate", "static", "continuous")
@@ -93,7 +93,8 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     torch.optim.AdamW.step = watch.timed("update", torch.optim.AdamW.step)
     trainer.add_callback(Laps())
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    with claimed(torch.device(work.device), None):  # or a CPU's heap would keep all that TRL frees
+        trainer.train()
 
 
 def _hold_to_lengths(watch: Stopwatch, trainer) -> None:
