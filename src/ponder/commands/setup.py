@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from ponder.commands import planning
 from ponder.commands.reporting import leaving_report
 from ponder.core import team
+from ponder.core.defaults import MAX_TOKENS, SIZES
 from ponder.core.errors import PonderError
-from ponder.core.events import Working, log
+from ponder.core.events import Working, counted, log
 from ponder.core.records import Problem, Sampling
 from ponder.core.run import Row, RunFolder
 from ponder.core.settings import Running, Training
@@ -26,10 +27,6 @@ from ponder.thinking.prompts import Prompted, prompt_all
 from ponder.train.loop import Loop, Method
 
 J = TypeVar("J", bound=Running)
-
-# For a GPU, and for anything else.
-SIZES = {"prompts_per_step": (16, 4), "eval_limit": (500, 100)}
-MAX_TOKENS = (1024, 256)
 
 
 def fill(settings: J, **defaults: Any) -> J:
@@ -134,7 +131,7 @@ def train(
     folder.begin(settings, contents)
     ranks = f", {settings.parallel or 'replicated'} over {team.size()} ranks" * (team.size() > 1)
     where = f"on {settings.device} in {settings.dtype}{ranks}"
-    log.info("Training on %d problems for %d steps, %s.", used, method.steps, where)
+    log.info("Training on %s for %s, %s.", counted(used, "problem"), counted(method.steps, "step"), where)
     with leaving_report(folder):
         loop = Loop(method, settings, folder, evaluate)
         summary = loop.run({"problems": used, "too_long": len(problems) - used})

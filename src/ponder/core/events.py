@@ -7,6 +7,10 @@ from typing import Any
 log = logging.getLogger("ponder")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 @dataclass(frozen=True)
 class Working:
     """What is being done now, and how many of the run's steps are behind it."""

@@ -15,6 +15,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from ponder.core import team
+from ponder.core.defaults import BY_MACHINE
 from ponder.core.disk import PARTIAL, append_lines, replacing, whole_lines, writing
 from ponder.core.errors import OtherRun, PonderError
 from ponder.core.fields import Settings, flag
@@ -27,7 +28,6 @@ FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
 FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout", "skip_failed", "scorer"}
 FREE |= {"devices", "parallel", "rank_timeout"}
 EXTENDABLE = {"steps", "epochs", "samples"}
-BY_MACHINE = ("dtype", "max_tokens", "prompts_per_step", "eval_limit")  # whose defaults depend on the device
 
 Row = dict[str, Any]
 S = TypeVar("S", bound=Settings)

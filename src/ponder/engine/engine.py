@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
-from ponder.core.events import log
+from ponder.core.events import counted, log
 from ponder.core.interrupts import Tick
 from ponder.core.records import Sampling, Trace
 from ponder.engine.compiled import CompiledDecoder
@@ -97,7 +97,7 @@ class Engine:
                     raise
             # Every trace has its own seed, so fewer at a time give the same ones.
             self.room.limit = slots // 2 * self.room.slot(length)
-            log.warning("Memory ran out, so sampling goes on with %d traces at a time.", slots // 2)
+            log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots // 2, "trace"))
         return None
 
     @contextmanager
