@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import ponder
@@ -52,6 +53,20 @@ def test_a_base_that_is_stored_in_4_bits_needs_an_adapter_and_is_widened_to_take
     exported, ids = AutoModelForCausalLM.from_pretrained(ponder.export(run=tmp_path / "run")["out"]), trained.sequences
     assert not hasattr(exported.config, "quantization_config")
     torch.testing.assert_close(exported(torch.tensor(ids[:1])).logits[0], trained.logits[0], atol=1e-4, rtol=0)
+
+
+def test_an_adapter_with_tokens_of_its_own_trains_and_is_exported_merged(sums, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "base"))
+    tokenizer = tiny.tokenizer(extra=["<think>", "</think>"])
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "it", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "it")
+    ponder.sft(model=tmp_path / "it", data=sums, out=(run := tmp_path / "run"), lora=8, steps=2, **HERE)
+    with pytest.raises(PonderError, match="Leave --adapter out"):
+        ponder.export(run=run, adapter=True)
+    exported = AutoModelForCausalLM.from_pretrained(ponder.export(run=run)["out"])
+    assert len(tokenizer) > tiny.VOCABULARY
+    assert exported.model.embed_tokens.weight.equal(base.model.embed_tokens.weight)
 
 
 def test_an_export_that_lost_its_fine_tuning_is_not_kept(adapted, monkeypatch):

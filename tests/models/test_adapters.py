@@ -13,11 +13,13 @@ CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
-def save(folder, tokens=None, **options):
-    base = AutoModelForCausalLM.from_pretrained(tiny.save(folder / "base", tie_word_embeddings=True))
+def save(folder, tokens=None, tied=True, embeddings="auto", **options):
+    base = AutoModelForCausalLM.from_pretrained(tiny.save(folder / "base", tie_word_embeddings=tied))
     base.resize_token_embeddings(tokens, mean_resizing=False)
+    if embeddings is True:
+        base.get_input_embeddings().weight.data[7] += 1
     adapted = tiny.adapted(get_peft_model(base, LoraConfig(r=3, task_type="CAUSAL_LM", **options)))
-    adapted.save_pretrained(folder / "adapter")
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=embeddings)
     return adapted
 
 
@@ -43,11 +45,38 @@ def test_merging_changes_no_layer_that_shares_a_weight(options, tied, tmp_path):
     assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == tied
 
 
+@pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"alora_invocation_tokens": [7]}, "aLoRA"), ({"tokens": 300}, "size mismatch for .*embed")]
+    "options",
+    [
+        {"embeddings": True},
+        {"tokens": 300},
+        {"tokens": 200},
+        {"tokens": 300, "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"tokens": 300, "modules_to_save": ["embed_tokens"]},
+        {"tokens": 300, "trainable_token_indices": [7, 299]},
+        {"tokens": 300, "target_modules": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_its_own_embeddings_are_used_and_saved(options, tied, tmp_path):
+    tokens = torch.tensor([[7, 8, options.get("tokens", 130) - 1, 40]])
+    want = save(tmp_path, tied=tied, **{"target_modules": ["q_proj"], **options})(tokens).logits
+    load_policy(str(tmp_path / "adapter"), CPU, lora=3).save(tmp_path / "continued")
+    load_policy(str(tmp_path / "continued"), CPU, lora=0).save(tmp_path / "merged")
+    got = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(tokens).logits
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"alora_invocation_tokens": [7]}, "aLoRA"),
+        ({"tokens": 300, "tied": False, "target_modules": ["embed_tokens"]}, "lacks the embeddings or the output"),
+    ],
 )
 def test_one_that_cannot_run_is_refused_with_the_cause(options, cause, tmp_path):
-    save(tmp_path, target_modules=["q_proj"], **options)
+    save(tmp_path, **{"target_modules": ["q_proj"], **options})
     with pytest.raises(PonderError, match=cause):
         load_policy(str(tmp_path / "adapter"), CPU)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers.utils.hub import cached_file
 
 from ponder.core.errors import PonderError
 from ponder.core.seeds import derive_seed
@@ -22,7 +24,7 @@ from ponder.models import quantized
 from ponder.models.rounding import round_into
 from ponder.models.sizes import layers
 
-BASE_FILE = "base_fingerprint.txt"
+BASE_FILE, WEIGHTS_FILE = "base_fingerprint.txt", "adapter_model.safetensors"
 EXAGGERATION = 1.5  # of scale·B, as a gain: it moves logits by a few times the tolerance of the start-up checks
 
 
@@ -44,10 +46,15 @@ def base_name(config_file: str) -> str:
     return str(json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path"))
 
 
-def sizes_in(file: str) -> list[int]:
-    with safe_open(file, "pt") as opened:
-        names = [name for name in opened.keys() if "lora_" in name]  # noqa: SIM118 (it is no dict)
-        return [math.prod(opened.get_slice(name).get_shape()) for name in names]
+def shapes_in(source: str) -> dict[str, list[int]]:
+    """Of an adapter's weights, by their names in the model."""
+    with safe_open(cached_file(source, WEIGHTS_FILE), "pt") as file:
+        names = file.keys()
+        return {name.removeprefix("base_model.model."): file.get_slice(name).get_shape() for name in names}
+
+
+def sizes_in(source: str) -> list[int]:
+    return [math.prod(shape) for name, shape in shapes_in(source).items() if "lora_" in name]
 
 
 def stored(model: Any) -> list[int]:
@@ -98,6 +105,7 @@ def read(base: Any, source: str, **options: Any) -> Any:
     quantized.import_safely()
     from peft import PeftModel
 
+    _fit_embeddings(base, shapes_in(source))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = PeftModel.from_pretrained(base, source, **options)
@@ -106,6 +114,24 @@ def read(base: Any, source: str, **options: Any) -> Any:
     if getattr(model.active_peft_config, "alora_invocation_tokens", None):
         raise ValueError("its adapter acts only after certain tokens (aLoRA), which ponder cannot do.")
     return model
+
+
+def _fit_embeddings(base: Any, shapes: dict[str, list[int]]) -> None:
+    """An adapter may bring embeddings and an output layer to replace the base's, often with tokens of its own."""
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    weights = {name: module.weight for name, module in base.named_modules() if module in ends}
+    rows = {
+        weight: shape[0]
+        for name, weight in weights.items()
+        for key, shape in shapes.items()
+        if re.fullmatch(rf"{name}\.((?!lora_).+\.)?weight", key)
+    }
+    base.replaced_embeddings = bool(rows)
+    base.resized = any(count != len(weight) for weight, count in rows.items())
+    if base.resized:
+        if len(rows) < len(set(weights.values())):
+            raise ValueError("its adapter changes the vocabulary, but lacks the embeddings or the output layer.")
+        base.resize_token_embeddings(max(rows.values()), mean_resizing=False)
 
 
 def cast(model: Any, dtype: torch.dtype) -> None:
@@ -164,9 +190,8 @@ def _untie(model: Any) -> None:
 
 
 def save(model: Any, folder: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Could not find a config file")  # offline, to see if tokens were added
-        model.save_pretrained(folder)
+    # Left to itself, peft would ask the Hub whether the vocabulary has changed, and drop embeddings if it has not.
+    model.save_pretrained(folder, save_embedding_layers=getattr(model.get_base_model(), "replaced_embeddings", False))
     (folder / BASE_FILE).write_text("".join(line + "\n" for line in model.get_base_model().ponder_fingerprints))
 
 

@@ -27,6 +27,8 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
     delimiters = tuple(config.get("delimiters", DELIMITERS))
     system = config.get("system")
     policy = load_policy(str(source), device, dtype, system=system, widen=not adapter, delimiters=delimiters)
+    if adapter and policy.core.resized:
+        raise PonderError("transformers cannot load an adapter that changes the vocabulary. Leave --adapter out.")
     prompt, stop_ids = policy.chat.prompt(QUESTION), policy.chat.stop_ids
     tokens = prompt + policy.chat.completion(QUESTION, REPLY)
     with torch.no_grad():

@@ -114,12 +114,12 @@ def _read(source: str, adapter: list[int], read_base: Callable[[str, list[int]],
 
     if not (adapter_config := find("adapter_config.json")):
         return read_base(source, adapter)
-    if not (weights := find("adapter_model.safetensors")):
-        raise ValueError("it has no adapter_model.safetensors.")
+    if not find(adapters.WEIGHTS_FILE):
+        raise ValueError(f"it has no {adapters.WEIGHTS_FILE}.")
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, adapter or adapters.sizes_in(weights), read_base)
+    base, tokenizer = _read(base_name, adapter or adapters.sizes_in(source), read_base)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):

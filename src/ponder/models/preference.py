@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForSequenceClassification
-from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from ponder.core.errors import PonderError
@@ -59,7 +58,6 @@ def _read(name: str, device: torch.device) -> tuple[Any, list[str]]:
         return model, untrained
 
     # By peft, since transformers 5.17 leaves out an adapter's head.
-    with safe_open(cached_file(name, "adapter_model.safetensors"), "pt") as file:
-        given = {key.removeprefix("base_model.model.") for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    given = adapters.shapes_in(name)
     untrained = [key for key in untrained if key not in given]
     return model if untrained else adapters.read(model, name), untrained
