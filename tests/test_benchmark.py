@@ -40,16 +40,19 @@ def test_trl_writes_as_much_as_ponder_did(setting, tiny_model, sums):
     assert len({*counts, 8 * 200}) == 3  # replies did end by themselves
 
 
-def test_the_search_is_not_won_by_writing_less(monkeypatch):
+@pytest.mark.parametrize("fault", [None, "crashes", "gives up"])
+def test_the_search_is_not_won_by_writing_less(fault, monkeypatch):
     class Trainer:
         def __init__(self, *arguments):
             self.setting = arguments[-1]
 
         def step(self, lengths, timeout):
-            drawn, each = {"generate": (100, 1.0), "static": (120, 0.9), "continuous": (50, 1.2)}[
-                self.setting.generator
-            ]
-            [length] = lengths or [drawn]
+            generator = self.setting.generator
+            assert timeout < float("inf")  # which a pipe cannot wait for
+            if (fault, generator) == ("crashes", "generate"):
+                raise EOFError
+            drawn, each = {"generate": (100, 1.0), "static": (120, 0.9), "continuous": (50, 1.2)}[generator]
+            [length] = [1] if (fault, generator) == ("gives up", "continuous") else lengths or [drawn]
             return Lap(length * each * (1.1 if self.setting.checkpointing else 1), {}, 0, [((), length)])
 
         def close(self):

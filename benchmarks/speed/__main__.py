@@ -7,6 +7,7 @@ import argparse
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -52,7 +53,8 @@ def main() -> None:
         if not (options.alone or work.memory):
             setting = options.trl or best_setting(work, questions, folder)
             entries[f"TRL {setting}"] = (with_trl.train, work.device, work, questions, folder, setting)
-        runners = {name: stack.enter_context(closing(Runner(*entry))) for name, entry in entries.items()}
+        start = partial(Runner, alone=len(entries) == 1)
+        runners = {name: stack.enter_context(closing(start(*entry))) for name, entry in entries.items()}
         laps: dict[str, list[Lap]] = {name: [] for name in runners}
         rates = []
         for step in range(1 - warm_up(work), options.steps + 1):
@@ -90,8 +92,10 @@ def best_setting(work: Workload, questions: list[str], folder: Path) -> Setting:
             try:
                 with closing(Runner(with_trl.train, work.device, work, questions, folder, setting)) as runner:
                     if warm_up(work):
-                        runner.step(lengths)
-                    lap = runner.step(lengths, timeout=1.5 * min(seconds.values(), default=10**5))
+                        runner.step([8] * work.prompts * work.group)
+                    lap = runner.step(lengths, timeout=1.5 * min([10**5, *seconds.values()]))
+                if lengths and lap.tokens != sum(lengths):
+                    raise EOFError  # continuous batching only logs a failure, and returns what it has
                 show(f"trial {setting}", [lap])
                 seconds[setting], lengths = lap.seconds, lap.lengths
             except (EOFError, TimeoutError) as error:

@@ -32,8 +32,8 @@ class Lap:
 class Stopwatch:
     """The trainer's side."""
 
-    def __init__(self, pipe: Connection, device: str) -> None:
-        self.pipe, self.device = pipe, device
+    def __init__(self, pipe: Connection, device: str, alone: bool) -> None:
+        self.pipe, self.device, self.alone = pipe, device, alone
         self.phases: Counter[str] = Counter()
         self.replies: list[tuple[tuple[int, ...], int]] = []
         self.lengths: list[int] | None = None  # those that this step's replies must have, if it is not up to them
@@ -49,7 +49,8 @@ class Stopwatch:
         return run
 
     def start(self) -> None:
-        torch.cuda.empty_cache()  # the other trainer needs the room
+        if not self.alone:
+            torch.cuda.empty_cache()  # the other trainer needs the room, though getting it back takes time
         self.pipe.send("ready")
         self.lengths = self.pipe.recv()
         self.phases, self.replies, self.began = Counter(), [], self._now()
@@ -71,10 +72,10 @@ class Stopwatch:
 class Runner:
     """The referee's side. `train` takes a stopwatch and then `arguments`. If it crashes, EOFError is raised."""
 
-    def __init__(self, train: Callable[..., None], device: str, *arguments: Any) -> None:
+    def __init__(self, train: Callable[..., None], device: str, *arguments: Any, alone: bool = True) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=train, args=(Stopwatch(theirs, device), *arguments))
+        self.process = context.Process(target=train, args=(Stopwatch(theirs, device, alone), *arguments))
         self.process.start()
         theirs.close()
         self.pipe.recv()

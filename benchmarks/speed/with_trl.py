@@ -41,6 +41,7 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     logging.disable_progress_bar()
     tune_allocator(torch.device(work.device))
     limit_threads()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as for ponder: it would plan anew for every length
     half, continuous = work.dtype == "bfloat16", setting.generator == "continuous"
     config = GRPOConfig(
         str(folder / "trl"),
