@@ -58,7 +58,8 @@ def test_the_kernel_is_the_formula(dtype, group, width, window, softcap, program
     pool = torch.randn(2, 2, 5, 2, 200, width).to(DEVICE, dtype)
     for row, position in enumerate(positions):
         pool[:, :, row, :, max(position, 0) :] = torch.nan
-    query, key, value = (torch.randn(5, heads, 1, width).to(DEVICE, dtype) for heads in (2 * group, 2, 2))
+    query, key = torch.randn(5, 2 * group + 2, 1, width).to(DEVICE, dtype).split([2 * group, 2], 1)
+    value = torch.randn(5, 7, 1, width).to(DEVICE, dtype)[:, 3:5]  # all are parts of wider results
     expected = pool.clone()
     where = (torch.tensor(values, device=DEVICE) for values in ([pool.data_ptr(), 5, 200], positions))
     got = kernels.attend(Layer(1, 0.3, window, softcap), query, key, value, *where)
@@ -154,6 +155,7 @@ def test_an_adapted_layer_takes_eight_products_and_follows_an_update(monkeypatch
     assert_samples_as_stock(engine, stock)
     assert tape.made == 1  # at start-up, before the update
     assert sum(str(call[0]).startswith(("aten.mm", "aten.addmm")) for call in tape.calls) == 8
+    assert sum(str(call[0]).startswith("aten.roll") for call in tape.calls) == 1  # queries and keys turn together
 
 
 @interpreted

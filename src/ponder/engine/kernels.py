@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ponder.models.attention import Layer
+from ponder.models.compiled.rows import spaced
 
 PROGRAMS = 512  # a few for each multiprocessor of a large GPU
 MAX_SPLITS = 16
@@ -20,19 +21,19 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, pool: Tensor
 
     `pool` holds the address, the slots and the length of a [layers, 2, slots, heads, length, width] tensor.
     """
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     rows, heads, _, width = query.shape
     kv_heads, padded = key.shape[1], max(16, triton.next_power_of_2(width))
     splits = max(1, min(PROGRAMS // (rows * kv_heads), MAX_SPLITS))
     sums = query.new_empty(rows, heads, splits, padded, dtype=torch.float32)
     scales = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)
-    out = torch.empty_like(query)
-    common = (query, pool, positions, sums, scales, layer.index, splits, layer.scale)
+    out = query.new_empty(query.shape)
+    queries, keys, values = (spaced(each, each.shape[1] * width) for each in (query, key, value))
+    common = (*queries, pool, positions, sums, scales, layer.index, splits, layer.scale)
     shape = {"HEADS": kv_heads, "GROUP": heads // kv_heads, "WIDTH": width, "PADDED": padded, "CAP": layer.softcap}
     block = max(16, min(64, 16384 // (padded * query.itemsize)))  # keys at a time, to fit shared memory
-    queries = max(16, triton.next_power_of_2(heads // kv_heads))
-    _split[rows, kv_heads, splits](*common, layer.window or 2**30, **shape, QUERIES=queries, BLOCK=block)
-    _merge[rows, heads](*common, key, value, out, **shape, SPLITS=MAX_SPLITS)
+    members = max(16, triton.next_power_of_2(heads // kv_heads))
+    _split[rows, kv_heads, splits](*common, layer.window or 2**30, **shape, QUERIES=members, BLOCK=block)
+    _merge[rows, heads](*common, *keys, *values, out, **shape, SPLITS=MAX_SPLITS)
     return out
 
 
@@ -61,6 +62,7 @@ def _capped(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["layer", "splits", "window"])
 def _split(
     query: tl.tensor,
+    query_stride: tl.tensor,
     pool: tl.tensor,
     positions: tl.tensor,
     sums: tl.tensor,
@@ -88,8 +90,8 @@ def _split(
     end = tl.minimum(first + span, position)
 
     member, column = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-    query_head = (row * HEADS + head) * GROUP + member
-    q = tl.load(query + query_head[:, None] * WIDTH + column, (member[:, None] < GROUP) & (column < WIDTH), 0.0)
+    query += row * query_stride + head * GROUP * WIDTH
+    q = tl.load(query + member[:, None] * WIDTH + column, (member[:, None] < GROUP) & (column < WIDTH), 0.0)
     top = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     weighted = tl.zeros([QUERIES, PADDED], tl.float32)
@@ -105,7 +107,7 @@ def _split(
         weighted = weighted * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         top = higher
 
-    part = query_head * splits + split
+    part = ((row * HEADS + head) * GROUP + member) * splits + split
     tl.store(sums + part[:, None] * PADDED + column, weighted, member[:, None] < GROUP)
     tl.store(scales + 2 * part, top, member < GROUP)
     tl.store(scales + 2 * part + 1, total, member < GROUP)
@@ -114,6 +116,7 @@ def _split(
 @triton.jit(do_not_specialize=["layer", "splits"])
 def _merge(
     query: tl.tensor,
+    query_stride: tl.tensor,
     pool: tl.tensor,
     positions: tl.tensor,
     sums: tl.tensor,
@@ -122,7 +125,9 @@ def _merge(
     splits: tl.tensor,
     scale: tl.tensor,
     key: tl.tensor,
+    key_stride: tl.tensor,
     value: tl.tensor,
+    value_stride: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -135,9 +140,9 @@ def _merge(
     row, member = tl.program_id(0), tl.program_id(1)
     head, query_head = member // GROUP, row * HEADS * GROUP + member
     column, split = tl.arange(0, PADDED), tl.arange(0, SPLITS)
-    q = tl.load(query + query_head * WIDTH + column, column < WIDTH, 0.0)
-    k = tl.load(key + (row * HEADS + head) * WIDTH + column, column < WIDTH, 0.0)
-    v = tl.load(value + (row * HEADS + head) * WIDTH + column, column < WIDTH, 0.0)
+    q = tl.load(query + row * query_stride + member * WIDTH + column, column < WIDTH, 0.0)
+    k = tl.load(key + row * key_stride + head * WIDTH + column, column < WIDTH, 0.0)
+    v = tl.load(value + row * value_stride + head * WIDTH + column, column < WIDTH, 0.0)
     own = _capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 0) * scale, CAP)
 
     part = query_head * splits + split

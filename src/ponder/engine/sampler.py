@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 _LOW_32 = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
@@ -25,8 +24,10 @@ def draw(log_probs: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
     hardly ever moved by rounding in the logits, and it takes 2√V random numbers in place of V.
     """
     side = math.isqrt(log_probs.shape[-1] - 1) + 1
-    blocks = functional.pad(log_probs, (0, side * side - log_probs.shape[-1]), value=-math.inf)
-    blocks = blocks.exp_().view(-1, side, side)
+    chances = log_probs.new_empty(len(log_probs), side * side)
+    torch.exp(log_probs, out=chances[:, : log_probs.shape[-1]])
+    chances[:, log_probs.shape[-1] :] = 0
+    blocks = chances.view(-1, side, side)
     noise = _exponential(keys, 2 * side)
     block = (blocks.sum(-1)[rows] / noise[:, :side]).argmax(-1)
     return block * side + (blocks[rows, block] / noise[:, side:]).argmax(-1)

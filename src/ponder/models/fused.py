@@ -19,6 +19,7 @@ FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 Product = Callable[[Tensor], Tensor]
 Products = Callable[[Tensor], Sequence[Tensor]]  # of several linear layers with one input
+Projection = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]  # from states and angles to queries, keys and values
 Join = Callable[..., Product | None]  # from such layers, to one product with their results side by side
 
 
@@ -37,25 +38,40 @@ def layers(model: Any, join: Join = lambda *siblings: None) -> Forwards:
     if not suits(model):
         return {}
 
-    def products(group: list[Any]) -> Products:
-        if not (product := join(*group)):
-            return partial(_apart, group)
-        sizes = [layer.out_features for layer in group]
-        return lambda x: product(x).split_with_sizes(sizes, -1)
-
     rotary = model.base_model.rotary_emb
     forwards: dict[nn.Module, Callable[..., Any]] = {rotary: partial(_angles, rotary)}
     for layer in model.base_model.layers:
         heads, mlp, (project, [mix], widen, [narrow]) = layer.self_attn, layer.mlp, siblings(layer)
         described = describe(heads, heads.head_dim, scaling=heads.scaling)
-        forwards[heads] = partial(_attention, heads, described, products(project))
-        forwards[mlp] = partial(_mlp, mlp, model.config.hidden_act == "silu", products(widen))
+        forwards[heads] = partial(_attention, heads, described, _projection(heads, project, join(*project)))
+        forwards[mlp] = partial(_mlp, mlp, model.config.hidden_act == "silu", _products(widen, join(*widen)))
         forwards |= {single: product for single in (mix, narrow) if (product := join(single))}
     return forwards
 
 
-def _apart(group: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
-    return [layer(x) for layer in group]
+def _products(group: Sequence[Any], joined: Product | None) -> Products:
+    if not joined:
+        return lambda x: [layer(x) for layer in group]
+    sizes = [layer.out_features for layer in group]
+    return lambda x: joined(x).split_with_sizes(sizes, -1)
+
+
+def _projection(module: Any, group: Sequence[Any], joined: Product | None) -> Projection:
+    products, normed = _products(group, joined), "q_norm" in module._modules
+    queries, keys, values = (layer.out_features // module.head_dim for layer in group)
+
+    def apart(x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        query, key, value = [each.unflatten(-1, (-1, module.head_dim)) for each in products(x)]
+        if normed:
+            query, key = module.q_norm(query), module.k_norm(key)
+        return _rotate(query, cos, sin), _rotate(key, cos, sin), value
+
+    def together(product: Product, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        """Queries and keys lie side by side, so one rotation does both."""
+        both, value = product(x).unflatten(-1, (-1, module.head_dim)).split_with_sizes([queries + keys, values], -2)
+        return *_rotate(both, cos, sin).split_with_sizes([queries, keys], -2), value
+
+    return partial(together, joined) if joined and not normed else apart
 
 
 def _angles(rotary: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -74,17 +90,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _attention(
     module: Any,
     layer: Layer,
-    products: Products,
+    project: Projection,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     plan: Plan,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    shape = (*hidden_states.shape[:-1], -1, module.head_dim)
-    query, key, value = [each.view(shape) for each in products(hidden_states)]
-    if "q_norm" in module._modules:
-        query, key = module.q_norm(query), module.k_norm(key)
-    query, key = _rotate(query, *position_embeddings), _rotate(key, *position_embeddings)
+    query, key, value = project(hidden_states, *position_embeddings)
     out = plan.attend(layer, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     return module.o_proj(out.transpose(1, 2).flatten(2)), None
 

@@ -83,7 +83,7 @@ class _Rotate(_Kernel):
         batch, tokens, heads, width = x.shape
         assert (cos.dtype, cos.shape) == (x.dtype, (batch, tokens, 1, width))
         out = x.new_empty(x.shape)
-        _launch("rotate", x, out, *_spaced(x, heads * width), cos, sin, batch * tokens, heads, width)
+        _launch("rotate", x, out, *spaced(x, heads * width), cos, sin, batch * tokens, heads, width)
         return out
 
     @staticmethod
@@ -101,7 +101,7 @@ class _Gated(_Kernel):
     def forward(gate: Tensor, up: Tensor) -> Tensor:
         assert (gate.dtype, gate.shape) == (up.dtype, up.shape)
         out, width = gate.new_empty(gate.shape), gate.shape[-1]
-        _launch("gated", gate, out, *_spaced(gate, width), *_spaced(up, width), gate.numel() // width, width)
+        _launch("gated", gate, out, *spaced(gate, width), *spaced(up, width), gate.numel() // width, width)
         return out
 
     @staticmethod
@@ -135,7 +135,7 @@ class _Chosen(Function):
         return out, None, None
 
 
-def _spaced(x: Tensor, width: int) -> tuple[Tensor, int]:
+def spaced(x: Tensor, width: int) -> tuple[Tensor, int]:
     """Rows of this width, and their stride. A slice of a joined product needs no copy."""
     rows = x.reshape(-1, width)
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
