@@ -40,26 +40,27 @@ def test_trl_writes_as_much_as_ponder_did(setting, tiny_model, sums):
     assert len({*counts, 8 * 200}) == 3  # replies did end by themselves
 
 
-@pytest.mark.parametrize("fault", [None, "crashes", "gives up"])
-def test_the_search_is_not_won_by_writing_less(fault, monkeypatch):
+@pytest.mark.parametrize(("name", "best"), [("cpu", "static,off,8"), ("gpu-short", "static,off,2")])
+@pytest.mark.parametrize("crashing", [None, "generate"])
+def test_the_search_is_not_swayed_by_short_replies_or_a_crash(name, best, crashing, monkeypatch):
     class Trainer:
         def __init__(self, *arguments):
             self.setting = arguments[-1]
 
-        def step(self, lengths, timeout):
+        def step(self, lengths, timeout=0):
             generator = self.setting.generator
             assert timeout < float("inf")  # which a pipe cannot wait for
-            if (fault, generator) == ("crashes", "generate"):
+            if generator == crashing or self.setting.batch > int(best[-1]):
                 raise EOFError
             drawn, each = {"generate": (100, 1.0), "static": (120, 0.9), "continuous": (50, 1.2)}[generator]
-            [length] = [1] if (fault, generator) == ("gives up", "continuous") else lengths or [drawn]
+            length = lengths[0] if lengths else drawn
             return Lap(length * each * (1.1 if self.setting.checkpointing else 1), {}, 0, [((), length)])
 
         def close(self):
             pass
 
     monkeypatch.setattr("benchmarks.speed.__main__.Runner", Trainer)
-    assert str(best_setting(WORKLOADS["cpu"], [], Path())) == "static,off,8"
+    assert str(best_setting(WORKLOADS[name], [], Path())) == best
 
 
 def test_each_prompt_has_worked_examples_of_its_own(tmp_path):

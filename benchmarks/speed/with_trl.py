@@ -84,7 +84,10 @@ def train(watch: Stopwatch, work: Workload, questions: list[str], folder: Path, 
     generate = watch.timed("sampling", trainer._generate_single_turn)
 
     def counted(prompts, *arguments, **options):
+        wanted = sorted(watch.lengths or ())
         result = generate(prompts, *arguments, **options)
+        if wanted and sorted(map(len, result[0])) != wanted:  # continuous batching only logs a failure
+            raise RuntimeError("TRL's replies do not have the lengths that were asked for.")
         watch.replies += [(tuple(prompt), len(reply)) for prompt, reply in zip(prompts, result[0], strict=True)]
         return result
 
