@@ -123,6 +123,29 @@ def test_a_run_resumed_with_more_memory_ends_with_the_same_weights(grpo, free, t
     assert outcome(tmp_path / "run") == outcome(tmp_path / "alone")
 
 
+def test_a_run_resumed_under_a_higher_cap_uses_it(grpo, free):
+    free(100 * MB)
+    first, second = grpo(steps=1, memory="4MB"), grpo(steps=2, memory="50MB")
+    assert second["kv_gb"] > first["kv_gb"]
+    assert second["batch_tokens"] > first["batch_tokens"]
+
+
+def test_a_job_that_was_refused_for_its_keys_and_values_runs_once_there_is_room(tiny_model, sums, free, tmp_path):
+    settings = {"model": tiny_model, "data": sums, "out": tmp_path / "run", "max_tokens": 1000, "limit": 1}
+    free(0.4 * MB)
+    with pytest.raises(ponder.PonderError, match="keys and values"):
+        ponder.eval(**settings, device="cpu", dtype="float32")
+    free(100 * MB)
+    assert ponder.eval(**settings, device="cpu", dtype="float32")["results"]
+
+
+def test_sft_is_told_of_its_own_flag_for_lengths(tiny_model, free, tmp_path):
+    (data := tmp_path / "long.jsonl").write_text(f'{{"question": "1+3?", "response": "{"4" * 1000}"}}')
+    free(4 * MB)
+    with pytest.raises(ponder.PonderError, match=r"lower --max-length\."):
+        ponder.sft(model=tiny_model, data=data, out=tmp_path / "run", device="cpu", dtype="float32")
+
+
 def test_sizes_given_by_hand_win_with_a_warning(grpo, free, caplog):
     free(10 * MB)
     config = grpo(steps=1, kv_gb=50, batch_tokens=100_000)

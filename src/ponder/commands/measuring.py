@@ -32,7 +32,7 @@ def eval(settings: EvalSettings) -> Row:
     problems = [problem for each in sets.values() for problem in each]
     settings = with_defaults(settings)
     with open_run(settings.out, "eval", settings) as folder:
-        earlier, settings = folder.config(), folder.keep_defaults(settings)
+        earlier, settings = folder.earlier(), folder.keep_defaults(settings)
         opening = open_writer(settings, earlier, budgeted=bool(settings.budgets), confidence=settings.samples > 1)
         with opening as (settings, writer), signals_as_errors():
             fitting = writer.fitting(problems, budgets[0])

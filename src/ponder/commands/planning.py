@@ -16,7 +16,7 @@ from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.fields import Recompute, flag
 from ponder.core.run import Row
-from ponder.core.settings import Running, Training
+from ponder.core.settings import Running, SftSettings, Training
 from ponder.engine.room import KV_SHARE
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
@@ -54,10 +54,10 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
 def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
     """Values for `kv_gb` and, in training, `parallel`, `batch_tokens` and `recompute`. All ranks get the same.
 
-    No sequence has over `longest` tokens, and no prompt over `prompt`. A run that resumes on the same device keeps
-    its `earlier` sizes while they fit at all, because sizes affect rounding.
+    No sequence has over `longest` tokens, and no prompt over `prompt`. A run that resumes with the same device and
+    cap keeps its `earlier` sizes while they fit at all, because sizes affect rounding.
     """
-    if earlier.get("device") != settings.device:
+    if (earlier.get("device"), earlier.get("memory")) != (settings.device, settings.memory):
         earlier = {name: value for name, value in earlier.items() if name not in ("kv_gb", "batch_tokens", "recompute")}
     taken, allowed = min(
         team.gather(memory.standing(policy.device, settings.memory)), key=lambda pair: pair[1] - pair[0]
@@ -111,7 +111,8 @@ def _plan(
                 break
     if fits < longest:
         shorter = f"Sequences of up to {fits:,} tokens would fit, and the longest has {longest:,}"
-        advice = [f"{shorter}: lower --max-tokens, --max-prompt-tokens or --max-length."] if fits > 0 else []
+        flags = "--max-length" if isinstance(settings, SftSettings) else "--max-tokens or --max-prompt-tokens"
+        advice = [f"{shorter}: lower {flags}."] if fits > 0 else []
         advice += ["--recompute layers would need less."] * (level != "layers")
         needed = taken + (fixed + longest * each) / USABLE
         raise refusal(settings, earlier, needed, allowed, advice + smaller)

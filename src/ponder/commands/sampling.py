@@ -42,7 +42,7 @@ def sample(settings: SampleSettings) -> Row:
         log.warning("%d of %d problems have no readable gold, so their traces are not graded.", ungraded, len(problems))
     settings = with_defaults(settings, REMOTE_MAX_TOKENS)
     with open_output(settings.out, "sample", settings, [settings.data]) as (file, folder):
-        earlier, settings = folder.config(), folder.keep_defaults(settings)
+        earlier, settings = folder.earlier(), folder.keep_defaults(settings)
         opening = open_writer(settings, earlier, budgeted=settings.budget is not None, confidence=False, thrifty=True)
         with opening as (settings, writer), signals_as_errors():
             sets = {"": writer.fitting(problems, budgets[0])}

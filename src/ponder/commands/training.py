@@ -35,7 +35,7 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
     from ponder.train.grpo import Grpo, longest_rollout
 
     with setup.within_memory(settings), open_run(settings.out, "grpo", settings) as folder:
-        earlier, settings = folder.config(), setup.for_device(folder.keep_defaults(settings))
+        earlier, settings = folder.earlier(), setup.for_device(folder.keep_defaults(settings))
         problems, held_out = separate(settings, problems, held_out, a_fifth)
         settings, policy = setup.load(settings, earlier)
         settings = setup.fill(settings, max_tokens=setup.usual_reply(policy))
@@ -68,7 +68,7 @@ def sft(settings: SftSettings) -> Row:
     from ponder.train.traces import Traces
 
     with setup.within_memory(settings), open_run(settings.out, "sft", settings) as folder:
-        earlier, settings = folder.config(), setup.for_device(folder.keep_defaults(settings))
+        earlier, settings = folder.earlier(), setup.for_device(folder.keep_defaults(settings))
         problems, held_out = separate(settings, problems, held_out, a_tenth)
         require_sandbox(held_out)
         problems = problems if settings.include_wrong else worth_learning(problems)

@@ -47,7 +47,7 @@ class RunFolder:
         return settings.model_copy(update={name: taken[name] for name in left_open if name in taken})
 
     def defaults(self) -> Row:
-        config = self._protected()
+        config = self.earlier()
         return {name: config[name] for name in config.get("run", {}).get("defaults", ()) if name in config}
 
     def begin(self, settings: Settings, contents: Mapping[str, str]) -> None:
@@ -72,7 +72,7 @@ class RunFolder:
     @team.leading
     def check(self, settings: Settings, contents: Mapping[str, str] | None = None) -> None:
         """Refuse what differs from the folder's run. Before `contents` are known, open settings are not compared."""
-        if not (old := self._protected()):
+        if not (old := self.earlier()):
             return
         run, new = old.pop("run"), _plain(settings)
         if new.get("model") == "":  # a server has yet to say
@@ -101,7 +101,7 @@ class RunFolder:
                 "Restore them, or choose another --out."
             )
 
-    def _protected(self) -> Row:
+    def earlier(self) -> Row:
         """The config, unless the run failed before its first step and so has nothing to protect."""
         old = self.config()
         work = self.log("samples" if old and old["run"]["command"] in ("eval", "sample") else "metrics")
