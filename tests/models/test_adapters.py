@@ -53,6 +53,7 @@ def test_merging_changes_no_layer_that_shares_a_weight(options, tied, tmp_path):
         {"tokens": 300},
         {"tokens": 200},
         {"tokens": 300, "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"tokens": 300, "modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
         {"tokens": 300, "modules_to_save": ["embed_tokens"]},
         {"tokens": 300, "trainable_token_indices": [7, 299]},
         {"tokens": 300, "target_modules": ["embed_tokens", "lm_head"]},
@@ -72,6 +73,7 @@ def test_its_own_embeddings_are_used_and_saved(options, tied, tmp_path):
     ("options", "cause"),
     [
         ({"alora_invocation_tokens": [7]}, "aLoRA"),
+        ({"tokens": 300, "embeddings": False, "trainable_token_indices": [299]}, "tokens that its base lacks"),
         ({"tokens": 300, "tied": False, "target_modules": ["embed_tokens"]}, "lacks the embeddings or the output"),
     ],
 )

@@ -183,6 +183,14 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path):
         load_policy(str(tmp_path), CPU)
 
 
+def test_a_token_that_the_model_cannot_read_is_named(tmp_path):
+    tiny.tokenizer(extra=["<new>", "<newer>"]).save_pretrained(tiny.save(tmp_path))
+    chat, question = load_policy(str(tmp_path), CPU).chat, [{"role": "user", "content": "<newer>?"}]
+    assert max(chat.prompt(question)) < tiny.VOCABULARY
+    with pytest.raises(PonderError, match="'<newer>', and the model has no embedding"):
+        chat.completion(question, "<newer>")
+
+
 def test_a_model_that_is_not_causal_is_refused(folder):
     transformers.BertLMHeadModel(transformers.BertConfig(**tiny.SHAPE)).save_pretrained(folder)
     with pytest.raises(PonderError, match="not a causal model"):

@@ -282,3 +282,10 @@ def test_a_batch_that_fails_gives_its_memory_back(tiny_model, monkeypatch):
         replies = [httpx.post(f"{url}/completions", json={"prompt": [token], "max_tokens": 2}) for token in (7, 8)]
         assert [reply.status_code for reply in replies] == [500, 200]
         assert len(decoders) == 1
+
+
+def test_a_prompt_with_a_token_that_the_model_cannot_read_is_a_bad_request(tmp_path):
+    tiny.tokenizer(extra=["<new>", "<newer>"]).save_pretrained(tiny.save(tmp_path))
+    with served(model=tmp_path) as url:
+        response = httpx.post(f"{url}/completions", json={"model": "default", "prompt": "<newer>"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")

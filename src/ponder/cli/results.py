@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ponder.cli.progress import printable
+from ponder.core.events import counted
 from ponder.core.run import Row
 from ponder.reports import data, wording
 from ponder.reports.wording import STAGES
@@ -30,7 +31,7 @@ def show_training(summary: Row) -> None:
         _say(f"Stopped early. {summary['stopped']}")
     if not summary["updated_steps"]:
         _say("No step had anything to learn from, so the weights are unchanged. See samples.jsonl for why.", "yellow")
-    _say(f"Trained for {summary['steps']} steps. The model is in {summary['model']}")
+    _say(f"Trained for {counted(summary['steps'], 'step')}. The model is in {summary['model']}")
     _say(f"Charts and samples are in {Path(summary['model']).with_name('report.html')}")
 
 

@@ -108,7 +108,10 @@ def read(base: Any, source: str, **options: Any) -> Any:
     _fit_embeddings(base, shapes_in(source))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = PeftModel.from_pretrained(base, source, **options)
+        try:
+            model = PeftModel.from_pretrained(base, source, **options)
+        except IndexError as error:
+            raise ValueError("its adapter trains tokens that its base lacks, and brings no embeddings.") from error
     if any("missing adapter keys" in str(each.message) for each in caught):
         raise ValueError("its adapter lacks weights for some of the layers that it names.")
     if getattr(model.active_peft_config, "alora_invocation_tokens", None):

@@ -38,8 +38,10 @@ class ChatFormat:
         system: str | None = None,
         eos: Iterable[int] = (),
         delimiters: tuple[str, str] = DELIMITERS,
+        embedded: float = math.inf,
     ) -> None:
-        self.tokenizer = tokenizer
+        """`embedded` is how many tokens the model can read, which may be fewer than its tokenizer has."""
+        self.tokenizer, self.embedded = tokenizer, embedded
         self.system, self.delimiters = system, delimiters
         self._pieces = Pieces(tokenizer)
         if template == "chat" and not tokenizer.chat_template:
@@ -114,7 +116,13 @@ class ChatFormat:
 
     def encode(self, text: str) -> list[int]:
         # The template alone decides whether a prompt starts with BOS.
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+        tokens = list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+        if (last := max(tokens, default=0)) >= self.embedded:
+            raise PonderError(
+                f"The tokenizer has the token {self.decode([last])!r}, and the model has no embedding for it. "
+                "Save the model or its adapter with the resized embeddings, or use its original tokenizer."
+            )
+        return tokens
 
     def _broken(self, message: Message, marker: re.Match[str]) -> str:
         own = message["role"] == "assistant" and marker[0] in self.delimiters  # which the template may look for

@@ -91,7 +91,7 @@ def _packed(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _single(layer: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, layer.in_features)
+    rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled() or not 1 < len(rows) <= 128:
         y: Tensor = _Accumulating.apply(rows, layer.weight)  # type: ignore[no-untyped-call]
     else:  # for a few rows, BLAS is much faster with the weights as its left operand

@@ -93,7 +93,8 @@ def load_policy(
 
     declared = [getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config)]
     eos = [token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-    return Policy(model, ChatFormat(tokenizer, template, system, eos, delimiters))
+    embedded = len(model.get_input_embeddings().weight)
+    return Policy(model, ChatFormat(tokenizer, template, system, eos, delimiters, embedded))
 
 
 def is_blurred(policy: Policy) -> bool:

@@ -1,11 +1,12 @@
 """A reward model: a sequence classifier with one output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification, logging
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from ponder.core.errors import PonderError
@@ -19,7 +20,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
     """A function from a conversation to its score."""
     tokenizer = load_tokenizer(name)
     try:
-        with without_hub_kernels():
+        with without_hub_kernels(), _unreported():
             model, untrained = _read(name, device)
     except (OSError, ValueError, RuntimeError, ImportError, KeyError, AttributeError, SafetensorError) as error:
         raise PonderError(f"cannot load the reward model {name}: {str(error).splitlines()[0]}") from error
@@ -40,7 +41,20 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
             inputs = tokenizer(*texts, truncation=True, max_length=most, return_tensors="pt").to(device)
         return float(model(**inputs).logits[0, 0])
 
+    # Mapped weights take memory only once they have been read, and a plan must count them.
+    score([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}])
     return score
+
+
+@contextmanager
+def _unreported() -> Iterator[None]:
+    """transformers would call a head untrained that an adapter is about to give."""
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
 
 
 def _read(name: str, device: torch.device) -> tuple[Any, list[str]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ponder.core.errors import PonderError
+from ponder.core.events import counted
 from ponder.core.run import FREE, Row, RunFolder
 from ponder.reports import wording
 
@@ -19,7 +20,7 @@ def model_card(top: Path, run: RunFolder, evaluations: Sequence[str], *, adapter
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
     lines += [f"# {_text(top.resolve().name)}", ""]
     lines.append(
-        f"Trained with ponder {about['versions']['ponder']}: {summary['steps']} steps of "
+        f"Trained with ponder {about['versions']['ponder']}: {counted(summary['steps'], 'step')} of "
         f"`ponder {about['command']}` on {_text(config['data'])}, from {_text(config['model'])}. "
         "It generates as its evaluations did."
     )

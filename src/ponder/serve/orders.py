@@ -1,7 +1,8 @@
 """From a request to the samples that it calls for, or to a refusal."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -44,10 +45,8 @@ class Orders:
         """For each choice, the samples that vote on it."""
         chat, votes = self.backend.chat, request.votes or 1
         self._count((request.n or 1) * votes, "votes" if votes > 1 else "n")
-        try:
+        with _blaming("messages"):
             prompt = chat.prompt([message.plain() for message in request.messages], self.backend.context)
-        except PonderError as error:
-            raise Refusal(400, str(error), "messages") from None
         asked = min(filter(None, (request.max_tokens, request.max_completion_tokens)), default=None)
         name = "max_tokens" if asked == request.max_tokens else "max_completion_tokens"
         total = self._room(prompt, asked, ("messages", name))
@@ -68,7 +67,8 @@ class Orders:
         self._count(len(prompts) * (request.n or 1), "n" if request.n else "prompt")
         samples = []
         for each in prompts:
-            ids: list[int] = self.backend.chat.encode(each) if isinstance(each, str) else each
+            with _blaming("prompt"):
+                ids: list[int] = self.backend.chat.encode(each) if isinstance(each, str) else each
             if not ids or max(ids) >= self.backend.vocabulary:
                 raise Refusal(400, f"A prompt needs tokens, with ids below {self.backend.vocabulary}.", "prompt")
             total = self._room(ids, request.max_tokens, ("prompt", "max_tokens"), usual=16)
@@ -134,3 +134,11 @@ class Orders:
 
 def _listed(stop: str | list[str] | None) -> list[str]:
     return [stop] if isinstance(stop, str) else stop or []
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except PonderError as error:
+        raise Refusal(400, str(error), param) from None
