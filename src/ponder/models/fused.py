@@ -51,27 +51,32 @@ def layers(model: Any, join: Join = lambda *siblings: None) -> Forwards:
 
 def _products(group: Sequence[Any], joined: Product | None) -> Products:
     if not joined:
-        return lambda x: [layer(x) for layer in group]
+        return partial(_apart, group)  # no closure, which would lead a copy of the model to the original's layers
     sizes = [layer.out_features for layer in group]
     return lambda x: joined(x).split_with_sizes(sizes, -1)
 
 
+def _apart(group: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+    return [layer(x) for layer in group]
+
+
 def _projection(module: Any, group: Sequence[Any], joined: Product | None) -> Projection:
-    products, normed = _products(group, joined), "q_norm" in module._modules
-    queries, keys, values = (layer.out_features // module.head_dim for layer in group)
+    if joined and "q_norm" not in module._modules:
+        return partial(_rotated_together, module, joined, module.k_proj.out_features // module.head_dim)
+    return partial(_rotated_apart, module, _products(group, joined))
 
-    def apart(x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
-        query, key, value = [each.unflatten(-1, (-1, module.head_dim)) for each in products(x)]
-        if normed:
-            query, key = module.q_norm(query), module.k_norm(key)
-        return _rotate(query, cos, sin), _rotate(key, cos, sin), value
 
-    def together(product: Product, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
-        """Queries and keys lie side by side, so one rotation does both."""
-        both, value = product(x).unflatten(-1, (-1, module.head_dim)).split_with_sizes([queries + keys, values], -2)
-        return *_rotate(both, cos, sin).split_with_sizes([queries, keys], -2), value
+def _rotated_apart(module: Any, products: Products, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+    query, key, value = [each.unflatten(-1, (-1, module.head_dim)) for each in products(x)]
+    if "q_norm" in module._modules:
+        query, key = module.q_norm(query), module.k_norm(key)
+    return _rotate(query, cos, sin), _rotate(key, cos, sin), value
 
-    return partial(together, joined) if joined and not normed else apart
+
+def _rotated_together(module: Any, joined: Product, keys: int, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+    """Queries and keys lie side by side, so one rotation does both."""
+    both, value = joined(x).unflatten(-1, (-1, module.head_dim)).tensor_split([-keys], -2)
+    return *_rotate(both, cos, sin).tensor_split([-keys], -2), value
 
 
 def _angles(rotary: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
