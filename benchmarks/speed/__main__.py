@@ -7,7 +7,6 @@ import argparse
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -50,11 +49,11 @@ def main() -> None:
             _apart(save_random_model, work, options.tokenizer, folder / "model")
             work = replace(work, model=str(folder / "model"))
         entries = {"ponder": (with_ponder.train, work.device, work, questions, folder)}
-        if not (options.alone or work.memory):
+        alone = bool(options.alone or work.memory)
+        if not alone:
             setting = options.trl or best_setting(work, questions, folder)
             entries[f"TRL {setting}"] = (with_trl.train, work.device, work, questions, folder, setting)
-        start = partial(Runner, alone=len(entries) == 1)
-        runners = {name: stack.enter_context(closing(start(*entry))) for name, entry in entries.items()}
+        runners = {name: stack.enter_context(closing(Runner(*entry, alone=alone))) for name, entry in entries.items()}
         laps: dict[str, list[Lap]] = {name: [] for name in runners}
         rates = []
         for step in range(1 - warm_up(work), options.steps + 1):

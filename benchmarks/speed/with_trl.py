@@ -112,10 +112,8 @@ def _hold_to_lengths(watch: Stopwatch, trainer) -> None:
         if not watch.lengths:
             return stock(**inputs)
         prompts = inputs["input_ids"]
-        last, stops = (
-            prompts.new_tensor(watch.lengths) + prompts.shape[1] - 1,
-            prompts.new_tensor(trainer.eos_token_ids),
-        )
+        last = prompts.new_tensor(watch.lengths) + prompts.shape[1] - 1
+        stops = prompts.new_tensor(trainer.eos_token_ids)
 
         def end(ids, scores):
             scores[:, stops] = torch.where(ids.shape[1] >= last, 1e4, -1e4).to(scores.dtype)[:, None]

@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 from collections import Counter
-from copy import deepcopy
 
 import pytest
 import tiny
@@ -180,7 +179,7 @@ print(sizes[-1] - sizes[299])
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_a_copy_runs_on_its_own_weights_as_sharding_needs(name):
     policy = tiny.policy(name)
-    want, copy = policy.states([[7, 8, 9]])[0], deepcopy(policy, {id(policy.chat): policy.chat})
+    want, twin = policy.states([[7, 8, 9]])[0], copy.deepcopy(policy, {id(policy.chat): policy.chat})
     for weight in policy.model.parameters():
         weight.data.zero_()
-    assert copy.states([[7, 8, 9]])[0].equal(want)
+    assert twin.states([[7, 8, 9]])[0].equal(want)
