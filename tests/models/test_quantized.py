@@ -6,12 +6,14 @@ import pytest
 import tiny
 import torch
 import transformers
-from parity import assert_trains_as_stock
+from parity import assert_samples_as_stock, assert_trains_as_stock
 from safetensors.torch import load_file, save_file
 
 from ponder import PonderError, grpo
 from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
+from ponder.engine import Engine
+from ponder.models import adapters, quantized
 from ponder.models.exporting import write_and_check
 from ponder.models.load import load_policy
 from ponder.models.preference import load_reward_model
@@ -142,6 +144,36 @@ def test_a_4_bit_checkpoint_runs_at_the_precision_asked_for(stored, dtype, quant
     assert not caplog.text
     expected = load_policy(whole, CPU, quantize=True).sample.logits[0]
     assert (policy.sample.logits[0] - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("recompute", ["none", "cheap", "layers"])
+def test_an_8_bit_checkpoint_runs_as_the_weights_that_it_stands_for(recompute, tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
+    quantized.import_safely()
+    stock, options = tiny.model("qwen2"), {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)}
+    for name, weight in stock.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * name.endswith("bias")
+    stock.save_pretrained(tmp_path / "whole")
+    narrow = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole", device_map="cpu", **options)
+    narrow.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    tiny.configure(tmp_path / "base", eos_token_id=list(range(10, 30)))
+    stored = load_file(tmp_path / "base/model.safetensors")
+    for name in (name.removesuffix("SCB") for name in stored if name.endswith("SCB")):
+        stock.get_parameter(f"{name}weight").data = stored[f"{name}weight"] * stored[f"{name}SCB"][:, None] / 127
+    stock, policy = tiny.adapted(adapters.add(stock, 4, 0)), load_policy(str(tmp_path / "base"), CPU, lora=4)
+    engine = Engine(policy)
+    for name, weight in policy.trainable().items():
+        weight.data.copy_(stock.get_parameter(name))
+    assert policy.core.model.layers[0].mlp.up_proj.weight.dtype == torch.int8
+    assert_samples_as_stock(engine, stock)
+    assert_trains_as_stock(policy, stock, recompute=recompute)
+    assert not caplog.text
+    policy.save(tmp_path / "run")
+    for adapter in (False, True):
+        run = {"eval_temperature": 0, "max_tokens": 9}
+        gap = write_and_check(tmp_path / "run", tmp_path / f"export-{adapter}", run, "float32", CPU, adapter=adapter)
+        assert gap["largest_difference"] < 1e-3
 
 
 @pytest.mark.parametrize("family", ["experts", "hybrid"])

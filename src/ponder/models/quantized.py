@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import (
 )
 
 from ponder.core.errors import PonderError
+from ponder.models import int8, shortcuts
 
 BYTES_PER_WEIGHT = 0.52  # 4 bits, and the scales
 WIDENED: dict[str, Any] = {
@@ -123,6 +124,7 @@ def _finish(model: Any, method: str | None, dtype: torch.dtype) -> None:
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):
                 layer.compute_dtype = dtype
+        shortcuts.replace(int8.forwards(model))
     elif method == "compressed-tensors":
         _unwrap(model)
 
