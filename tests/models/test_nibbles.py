@@ -7,6 +7,7 @@ import tiny
 import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock, needs_compiler
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 from widths import KINDS, WIDE, assert_rounded, needs_avx2
 from widths import each_width as each_width
@@ -87,6 +88,13 @@ def test_quantising_gives_the_same_bits(dtype, monkeypatch):
         got, state = quantise()
     assert torch.equal(got, want)
     assert torch.equal(state.absmax, expected.absmax)
+
+
+def test_quantising_works_under_a_callers_dispatch_mode():
+    weight = torch.randn(32, 48)  # which is left to bitsandbytes
+    with FlopCounterMode(display=False), nibbles.quantising():
+        got, _ = bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    assert torch.equal(got, bnb.functional.quantize_4bit(weight, quant_type="nf4")[0])
 
 
 @pytest.fixture

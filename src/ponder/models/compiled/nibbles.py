@@ -27,8 +27,8 @@ def forwards(model: Any) -> Forwards:
 
 def quantising() -> AbstractContextManager[object]:
     """Meanwhile bitsandbytes gets the same codes and scales from a kernel, in place of ten passes over the weights."""
-    operator = torch.ops.bitsandbytes.quantize_4bit
-    return mock.patch.object(operator, "default", partial(_quantise, operator.default))
+    operator = torch.ops.bitsandbytes.quantize_4bit.default  # which must stay: the dispatcher remembers its address
+    return mock.patch.object(operator, "_op", partial(_quantise, operator._op))
 
 
 def _quantise(plain: Callable[..., Any], weight: Tensor, *format_: Any) -> Any:
