@@ -1,6 +1,7 @@
 """Each way of attending over a tree, against every node's own attention in float64."""
 
 import random
+from itertools import product
 
 import flash
 import pytest
@@ -35,6 +36,7 @@ def exact(tree, layer, query, key, value):
         for place, node in enumerate(path):
             seen = path[: place + 1][-(layer.window or len(path)) :]
             scores = query[:, :, [node]] @ key[:, :, seen].mT * layer.scale
+            scores = (scores / layer.softcap).tanh() * layer.softcap if layer.softcap else scores
             outputs[node] = scores.softmax(-1) @ value[:, :, seen]
     return torch.cat([outputs[node] for node in sorted(outputs)], 2)
 
@@ -74,6 +76,33 @@ def test_values_and_gradients_on_random_trees(way, device, seed):
     with flash.kernels():
         for window in (None, rng.choice([2, 5, 20])):
             assert_exact(plan, tree, Layer(0, rng.choice([0.25, 0.3]), window, None), inputs, above, device)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_runs_that_are_cut_into_blocks(device, seed, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(blocks, "NODES", rng.choice([1, 4, 7]))
+    start = rng.choices(range(9), k=rng.randrange(30))
+    tree = merge([start + rng.choices(range(9), k=rng.randint(2, 30)) for _ in range(3)])
+    *inputs, above = (torch.randn(1, heads, len(tree.tokens), 16) for heads in (6, 2, 2, 6))
+    plan = blocks.Blocks(tree.runs, torch.device(device))
+    for window, cap in product([None, 2, 9, 25], [None, 1.5]):
+        assert_exact(plan, tree, Layer(0, 0.25, window, cap), inputs, above, device)
+
+
+@pytest.mark.parametrize(("window", "cap", "prefix"), [(None, 5.0, 0), (900, None, 0), (None, None, 0.6)])
+def test_masks_and_capped_scores_do_not_grow_with_the_square_of_a_run(window, cap, prefix, monkeypatch):
+    monkeypatch.setattr(blocks, "SCORES", 2**17)
+
+    def peak(length):
+        count = length - int(prefix * length)
+        plan = blocks.Blocks([(list(range(length)), count)], torch.device("cpu"))
+        inputs = [torch.randn(1, 2, each, 8, requires_grad=True) for each in (count, length, length)]
+        return memory.peak_of(lambda: plan.attend(Layer(0, 0.25, window, cap), *inputs).sum().backward())
+
+    assert peak(4000) < 2 * peak(1000)
 
 
 @needs_compiler

@@ -40,9 +40,11 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor
         return functional.scaled_dot_product_attention(
             query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=query.shape[1] > key.shape[1]
         )
-    scores = query @ key.mT * layer.scale
+    grouped = (*key.shape[:2], -1)  # heads that share keys go in as more queries, so that the keys are not copied
+    scores = (query.reshape(*grouped, query.shape[3]) @ key.mT).view(*query.shape[:3], -1) * layer.scale
     scores = torch.tanh(scores / layer.softcap) * layer.softcap + bias
-    return scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32)).to(query.dtype) @ value
+    weights = scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32)).to(query.dtype)
+    return (weights.view(*grouped, key.shape[2]) @ value).view(query.shape)
 
 
 def mask_bias(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:

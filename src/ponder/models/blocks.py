@@ -1,6 +1,9 @@
 """A tree's attention on any device, as PyTorch's own on a block of nodes at a time."""
 
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -10,31 +13,38 @@ from torch.utils.checkpoint import checkpoint
 from ponder.models.attention import Layer, attend, mask_bias, working_dtype
 from ponder.models.tree import Run
 
-NODES = 256  # runs shorter than this share one masked call
+NODES = 256  # the most queries in a masked call. Shorter runs share one, and longer ones are cut.
+SCORES = 2**22  # the most numbers in such a call's mask, or in its capped scores
+FEWEST_NODES = 16
+
+_Run = tuple[Tensor, int]
 
 
 class Blocks:
     def __init__(self, runs: list[Run], device: torch.device) -> None:
-        self.blocks = bundle([(torch.tensor(path, device=device), count) for path, count in runs], NODES)
+        self.longest = max(len(path) for path, _ in runs)
+        self.blocks = cache(partial(_blocks, [(torch.tensor(path, device=device), count) for path, count in runs]))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries = query.split([sum(block.counts) for block in self.blocks], dim=2)
-        parts = [block.attend(layer, q, key, value) for block, q in zip(self.blocks, queries, strict=True)]
+        if layer.window and layer.window >= self.longest:
+            layer = replace(layer, window=None)
+        each = (layer.window or self.longest) * (query.shape[1] if layer.softcap else 1)
+        blocks = self.blocks(layer.window, bool(layer.softcap), min(max(SCORES // each, FEWEST_NODES), NODES))
+        queries = query.split([sum(block.counts) for block in blocks], dim=2)
+        parts = [block.attend(layer, q, key, value) for block, q in zip(blocks, queries, strict=True)]
         return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)  # laid out as the model wants it
 
 
 @dataclass
 class Block:
-    """Consecutive runs of a tree, and the nodes that any of them can see."""
+    """Consecutive runs of a tree, and the nodes that any of them can see. It serves one kind of layer."""
 
     paths: list[Tensor]
     counts: list[int]
     keys: Tensor
-    biases: dict[int | None, Tensor] = field(default_factory=dict)
+    bias: Tensor | None = None
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.window and layer.window >= max(map(len, self.paths)):
-            layer = replace(layer, window=None)
         if query.requires_grad and (layer.softcap or len(self.keys) > query.shape[2] + NODES):
             # Capped scores, and each block's copy of a long prefix, are too large to keep for the backward pass.
             out: Tensor = checkpoint(self._attend, layer, query, key, value, use_reentrant=False)
@@ -43,17 +53,16 @@ class Block:
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = key.index_select(2, self.keys), value.index_select(2, self.keys)
-        if layer.softcap or not query.is_cpu:  # a GPU's kernels for masks want a key head for each query head
+        if not (layer.softcap or query.is_cpu):  # a GPU's kernels for masks want a key head for each query head
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        prefix = len(self.keys) - query.shape[2]
-        long = len(self.keys) > 2 * NODES or not query.is_cpu  # a CPU skips no work in a shorter causal run
-        if long and len(self.paths) == 1 and prefix <= query.shape[2] and not (layer.window or layer.softcap):
-            # A long run needs no quadratic mask: blank queries for its prefix make it plainly causal.
-            query = functional.pad(query, (0, 0, prefix, 0))
-            return attend(layer, query, key, value, None)[:, :, prefix:]
-        if layer.window not in self.biases:
-            self.biases[layer.window] = mask_bias(self.distance(), layer.window, working_dtype(query))
-        return attend(layer, query, key, value, self.biases[layer.window])
+        alone, long = len(self.paths) == 1, len(self.keys) > 2 * NODES
+        causal = alone and _is_causal(self.keys, query.shape[2], layer.window, bool(layer.softcap))
+        if causal and (long or not query.is_cpu):  # a CPU skips no work in a shorter causal run
+            prefix = len(self.keys) - query.shape[2]
+            return attend(layer, functional.pad(query, (0, 0, prefix, 0)), key, value, None)[:, :, prefix:]
+        bias = mask_bias(self.distance(), layer.window, working_dtype(query)) if self.bias is None else self.bias
+        self.bias = None if alone and long else bias  # those of a long run's pieces would add up to its square
+        return attend(layer, query, key, value, bias)
 
     def distance(self) -> Tensor:
         """How far each key lies behind each query along the query's path; negative if it is not on it."""
@@ -66,12 +75,25 @@ class Block:
         return torch.cat(rows)
 
 
-def bundle(runs: list[tuple[Tensor, int]], most: int) -> list[Block]:
+def _is_causal(path: Tensor, count: int, window: int | None, capped: bool) -> bool:
+    """Whether a run needs no mask, once it has blank queries for its prefix, which are no more than its own."""
+    return not capped and len(path) <= min(2 * count, window or math.inf)
+
+
+def _blocks(runs: list[_Run], window: int | None, capped: bool, most: int) -> list[Block]:
     """Neighbouring runs share a block while they add at most this many nodes."""
     bundles: list[tuple[list[Tensor], list[int]]] = []
-    for path, count in runs:
-        if not bundles or sum(bundles[-1][1]) + count > most:
-            bundles.append(([], []))
-        bundles[-1][0].append(path)
-        bundles[-1][1].append(count)
-    return [Block(paths, counts, torch.cat(paths).unique()) for paths, counts in bundles]
+    for run in runs:
+        for path, count in [run] if _is_causal(*run, window, capped) else _cut(*run, window, most):
+            if not bundles or sum(bundles[-1][1]) + count > most:
+                bundles.append(([], []))
+            bundles[-1][0].append(path)
+            bundles[-1][1].append(count)
+    return [Block(paths, counts, torch.cat(paths).unique() if paths[1:] else paths[0]) for paths, counts in bundles]
+
+
+def _cut(path: Tensor, count: int, window: int | None, most: int) -> Iterator[_Run]:
+    """Shorter runs, each with the part of the path that it can see."""
+    for start in range(len(path) - count, len(path), most):
+        end = min(start + most, len(path))
+        yield path[max(start + 1 - window, 0) if window else 0 : end], end - start
