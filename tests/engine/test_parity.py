@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock, needs_compiler, tokens
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ponder.core.records import Sampling
 from ponder.engine import Engine, Request
@@ -106,6 +107,26 @@ def test_an_unknown_head_is_caught_by_the_probe():
     assert "output layer" in policy.fallback
     assert_samples_as_stock(Engine(policy), squashed())
     assert_trains_as_stock(policy, squashed())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("named", [True, False])
+def test_a_cap_that_small_logits_hide_is_kept(named, dtype):
+    def cap(module, inputs, output):
+        output.logits = 60 * (output.logits / 60).tanh()
+
+    model = tiny.model(dtype=dtype, initializer_range=0.02, **({"logits_soft_cap": 60} if named else {}))
+    model.register_forward_hook(cap)
+    policy = Policy(model, ChatFormat(tiny.tokenizer()))
+    assert policy.splits == named
+    model.lm_head.weight.data *= 1000
+    assert 50 < policy.head(policy.states([[7, 8, 9]])[0]).abs().max() <= 60
+
+
+def test_norms_without_weights_do_not_keep_the_others_from_being_fused(caplog):
+    config = AutoConfig.for_model("nanochat", **tiny.SHAPE)
+    Policy(AutoModelForCausalLM.from_config(config), ChatFormat(tiny.tokenizer()))
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,18 +23,18 @@ class Head:
     softcap: float | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self._finish(self.project(states))
+        return self.finish(self.project(states))
 
     def chosen(self, states: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
         """The log-probability of one token in each row. Its gradient can be taken once."""
         logits = self.project(states)
         if rows.suits(logits) and not (self.softcap or sampling.top_k or sampling.top_p < 1):
             return rows.chosen_log_probs(logits, tokens, self.scale / (sampling.temperature or 1))
-        logits = self._finish(logits)
+        logits = self.finish(logits)
         values: Tensor = _Chosen.apply(logits, tokens[:, None], sampling)  # type: ignore[no-untyped-call]
         return values
 
-    def _finish(self, logits: Tensor) -> Tensor:
+    def finish(self, logits: Tensor) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1:
             logits = logits * self.scale
@@ -45,8 +46,9 @@ def candidate_heads(model: Any) -> Iterator[Head]:
     config = model.config.get_text_config()
     names = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
     scales = [scale for name in names if (scale := getattr(config, name, None))]
-    softcap = getattr(config, "final_logit_softcapping", None) or None
-    for scale in [*scales, *(1 / scale for scale in scales), 1.0]:
+    names = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "softcap")
+    caps = [cap for name in names if (cap := getattr(config, name, None))]
+    for scale, softcap in product([*scales, *(1 / scale for scale in scales), 1.0], [*caps, None]):
         yield Head(model.get_output_embeddings(), scale, softcap)
 
 

@@ -34,7 +34,8 @@ def replaced(forwards: Forwards) -> Iterator[None]:
 def fused_norms(model: nn.Module) -> Forwards:
     """Llama's RMS norm, which most families copy, as one kernel in place of eight."""
     norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-    return {norm: partial(_norm, norm) for norm in norms if hasattr(norm, "variance_epsilon")}
+    usual = (norm for norm in norms if hasattr(norm, "variance_epsilon") and hasattr(norm, "weight"))
+    return {norm: partial(_norm, norm) for norm in usual}
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:
