@@ -4,6 +4,7 @@ python -m benchmarks.speed cpu --data GSM8K_FILE
 """
 
 import argparse
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from benchmarks.speed import floor, with_ponder, with_trl
 from benchmarks.speed.laps import Lap, Runner
 from benchmarks.speed.with_trl import GENERATORS, Setting
 from benchmarks.speed.workloads import SHAPES, SMOL, WORKLOADS, Workload, save_random_model
+from ponder import PonderError
 from ponder.data import load_problems
 from ponder.models.container import limit_threads
 from ponder.models.device import choose_dtype
@@ -145,4 +147,9 @@ def _apart(function, *arguments) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except PonderError as error:
+        sys.exit(str(error))
+    except EOFError:
+        sys.exit("A trainer has stopped, so there are no figures.")

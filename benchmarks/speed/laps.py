@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ponder import PonderError
+
 
 @dataclass(frozen=True)
 class Lap:
@@ -75,7 +77,7 @@ class Runner:
     def __init__(self, train: Callable[..., None], device: str, *arguments: Any, alone: bool = True) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=train, args=(Stopwatch(theirs, device, alone), *arguments))
+        self.process = context.Process(target=_train, args=(train, Stopwatch(theirs, device, alone), *arguments))
         self.process.start()
         theirs.close()
         self.pipe.recv()
@@ -92,3 +94,10 @@ class Runner:
     def close(self) -> None:
         self.process.kill()
         self.process.join()
+
+
+def _train(train: Callable[..., None], *arguments: Any) -> None:
+    try:
+        train(*arguments)
+    except PonderError as error:
+        print(error, file=sys.stderr, flush=True)
