@@ -65,6 +65,10 @@ STOCK = {
         {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "global_head_dim": 16},
     ),
     "own-attention": ("bloom", {}),
+    "latent": (
+        "deepseek_v3",
+        {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 import tomllib
+import tracemalloc
 from contextlib import suppress
 from itertools import groupby
 
@@ -18,13 +19,14 @@ import ponder
 from ponder.commands import planning
 from ponder.commands.footprint import Footprint
 from ponder.core import team
-from ponder.core.records import Sampling
-from ponder.core.settings import EvalSettings, SftSettings
+from ponder.core.records import Problem, Sampling
+from ponder.core.settings import EvalSettings, GrpoSettings, SftSettings
 from ponder.engine.pooled import PooledDecoder
 from ponder.models import memory, quantized
 from ponder.models.compiled import library
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
+from ponder.thinking.prompts import prompt_all
 from ponder.train.costs import Costs
 from ponder.train.passes import Passes
 
@@ -242,6 +244,38 @@ def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):
         grpo(max_tokens=1000)
     fits = int(re.search(r"up to (\d+) tokens would fit", str(refusal.value))[1])
     assert grpo(max_tokens=fits - 10, steps=1)["recompute"] == "layers"
+    with pytest.raises(ponder.PonderError, match="lower --budgets, --max-tokens"):
+        grpo("thinking", budgets=[700])
+
+
+@pytest.mark.parametrize("level", ["none", "cheap", "layers"])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("sinks", {}), ("latent", {}), ("own-attention", {}), ("uneven-layers", {"sliding_window": 100})],
+)
+def test_what_a_models_own_attention_takes_for_pairs_of_tokens_is_planned_for(name, changes, level):
+    policy = tiny.policy(name, max_position_embeddings=4096, **changes)
+    passes, cost = Passes(policy, Sampling(1), 2000, level), Costs(policy, 2000).at(level)
+    taken = memory.peak_of(lambda: passes.rehearse(1999))
+    assert cost.of(2000) / 2 < taken < cost.of(2000)
+    assert cost.longest_in(cost.of(700) + 1) == cost.tokens_in(cost.of(700) + 1, 700) == 700
+
+
+@pytest.mark.parametrize(("recompute", "batch"), [("none", 1024), ("cheap", 2000 + 8 * 10), ("layers", 2000 + 8 * 10)])
+def test_a_prompt_that_is_not_carried_shares_a_batch_with_its_replies(recompute, batch):
+    settings = GrpoSettings(model="m", data="d", out="o", device="cpu", recompute=recompute)
+    assert planning.plan(settings, tiny.policy(), 2010, {}, prompt=2000)["batch_tokens"] == batch
+
+
+def test_prompts_are_held_in_a_few_bytes_a_token():
+    chat = tiny.policy().chat
+    problems = [Problem(str(n), [{"role": "user", "content": "x" * 1000}]) for n in range(100)]
+    prompt_all(chat, None, problems[:1], 2000, 1)
+    tracemalloc.start()
+    prompted = prompt_all(chat, None, problems, 2000, 1)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 5 * sum(len(each.prompt) for each in prompted)
 
 
 @pytest.mark.parametrize(
@@ -335,13 +369,14 @@ def test_running_out_halfway_through_a_backward_pass_gives_the_same_gradient(
         assert (calm[name] - tight[name]).norm() <= (1e-4 if dtype == "float32" else 0.05) * calm[name].norm()
 
 
-def test_running_out_while_sampling_gives_the_same_samples(grpo, monkeypatch, tmp_path, caplog):
+@pytest.mark.parametrize("text", ["DefaultCPUAllocator: can't allocate memory", "could not create a primitive"])
+def test_running_out_while_sampling_gives_the_same_samples(text, grpo, monkeypatch, tmp_path, caplog):
     grpo("calm", steps=2)
     advance = PooledDecoder.advance
 
     def scarce(self, parents, *arguments):
         if len(parents) > 4:
-            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+            raise RuntimeError(text)
         return advance(self, parents, *arguments)
 
     monkeypatch.setattr(PooledDecoder, "advance", scarce)

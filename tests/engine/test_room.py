@@ -65,7 +65,7 @@ def test_a_recurrent_state_counts():
     assert limit / 2 < peak(engine, [Request([40], range(64))], Sampling(4)) < limit / KV_SHARE
 
 
-@pytest.mark.parametrize("name", ["linear-hybrid", "own-attention"])
+@pytest.mark.parametrize("name", ["linear-hybrid", "own-attention", "latent", "sinks"])
 def test_a_prompt_that_the_stock_cache_cannot_read_is_refused(name):
     policy, requests = tiny.policy(name), prompts(1, 1000)
     taken = peak(Engine(policy), requests, Sampling(1))

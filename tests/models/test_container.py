@@ -1,6 +1,11 @@
 import math
+import os
+import platform
+import subprocess
+import sys
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -43,6 +48,30 @@ def test_a_control_groups_limit_counts(membership, files, limit, monkeypatch, tm
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert memory.total(CPU) == min(whole, limit)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_limit_on_addresses_counts():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 5 * 10**8, before[1]))
+    try:
+        assert memory.free(CPU) == pytest.approx(5e8, rel=0.2)
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs GNU's OpenMP")
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, 2000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_threads_spin_only_briefly_unless_asked_otherwise(given, spins):
+    usual = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command, shown = [sys.executable, "-c", "import ponder, torch"], {"OMP_DISPLAY_ENV": "verbose"}
+    assert (
+        f"GOMP_SPINCOUNT = '{spins}'"
+        in subprocess.run(command, env=usual | shown | given, capture_output=True, text=True).stderr
+    )
 
 
 @pytest.mark.parametrize(("before", "asked", "after"), [(8, None, 3), (2, None, 2), (8, "8", 8)])

@@ -105,14 +105,14 @@ def test_a_prefixs_gradient_is_summed_in_float32():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_carried_prefix_keeps_no_more_than_was_planned(dtype):
     policy = tiny.policy(dtype=dtype, num_key_value_heads=4, num_hidden_layers=12)
-    fixed, each = Costs(policy, 450).at("none")
+    cost = Costs(policy, carried=450).at("none")
 
     def work():
         made = policy.keys_and_values([7] * 450)
         gradients = [torch.zeros_like(each, dtype=torch.float32) for each in made]
         return made, gradients, policy.states([[8] * 25, [9] * 25], made)
 
-    assert memory.kept_by(work) <= fixed + each * 500
+    assert memory.kept_by(work) <= cost.of(500)
 
 
 ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)

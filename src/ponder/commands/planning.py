@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any, get_args
 
 from ponder.commands.footprint import Footprint, width_of
-from ponder.commands.refusals import refusal, savings
+from ponder.commands.refusals import refusal, savings, shortening
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.fields import Recompute, flag
 from ponder.core.run import Row
-from ponder.core.settings import Running, SftSettings, Training
+from ponder.core.settings import GrpoSettings, Running, Training
 from ponder.engine.room import KV_SHARE
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
@@ -26,6 +26,7 @@ from ponder.train.costs import Costs, can_recompute_cheaply
 USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragmentation
 # For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
+PROMPTS_LONG = 4  # a batch of so many times a prompt's length spends on it what recomputing layers would cost
 
 
 def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
@@ -98,25 +99,31 @@ def _plan(
         return {"kv_gb": settle("kv_gb", kv_gb, most_kv)}
 
     taken = rest + model.learning(shards)
-    costs = Costs(policy, prompt if shards == 1 else 0)
-    choices = [(level, settings.batch_tokens or SMALLEST_BATCH[not gpu]) for level in get_args(Recompute)]
+    costs, room = Costs(policy, longest, prompt if shards == 1 else 0), (allowed - taken) * USABLE
+
+    def worthwhile(level: Recompute, usual: int) -> int:
+        """Where a prompt is not carried, each batch computes it again, and so should have many of its replies."""
+        if not isinstance(settings, GrpoSettings) or policy.fallback or (level == "none" and shards == 1):
+            return usual
+        return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - prompt)))
+
+    choices = [
+        (each, settings.batch_tokens or worthwhile(each, SMALLEST_BATCH[not gpu])) for each in get_args(Recompute)
+    ]
     if settings.recompute:
         choices = [(settings.recompute, 0), *([("layers", 0)] if settings.recompute == "cheap" else [])]
     elif "recompute" in earlier:
         choices.insert(0, (earlier["recompute"], settings.batch_tokens or earlier["batch_tokens"] * USABLE))
     for level, wanted in choices:
         if level != "cheap" or can_recompute_cheaply(policy):
-            fixed, each = costs.at(level)
-            if (fits := int(((allowed - taken) * USABLE - fixed) / each)) >= max(wanted, longest):
+            cost = costs.at(level)
+            if (fits := cost.tokens_in(room, longest)) >= max(wanted, longest):
                 break
     if fits < longest:
-        shorter = f"Sequences of up to {fits:,} tokens would fit, and the longest has {longest:,}"
-        flags = "--max-length" if isinstance(settings, SftSettings) else "--max-tokens or --max-prompt-tokens"
-        advice = [f"{shorter}: lower {flags}."] if fits > 0 else []
+        advice = shortening(settings, cost.longest_in(room), longest)
         advice += ["--recompute layers would need less."] * (level != "layers")
-        needed = taken + (fixed + longest * each) / USABLE
-        raise refusal(settings, earlier, needed, allowed, advice + smaller)
-    batch_tokens = settle("batch_tokens", fits, LARGEST_BATCH[not gpu])
+        raise refusal(settings, earlier, taken + cost.of(longest) / USABLE, allowed, advice + smaller)
+    batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu]))
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ponder.core.errors import PonderError
 from ponder.core.fields import DEFAULT_RANK, flag
 from ponder.core.run import Row
-from ponder.core.settings import Running, Training
+from ponder.core.settings import GrpoSettings, Running, Training
 from ponder.models import adapters
 from ponder.models.memory import gigabytes
 
@@ -25,6 +25,15 @@ def savings(settings: Running, model: Any) -> dict[str, Running]:
         if new := [typed.get(name, flag(name)) for name, value in changes.items() if getattr(settings, name) != value]:
             found[" ".join(new)] = settings.model_copy(update=changes)
     return found
+
+
+def shortening(settings: Running, fitting: int, longest: int) -> list[str]:
+    """Advice for sequences that are too long, if any length fits."""
+    flags = "--max-length"
+    if isinstance(settings, GrpoSettings):
+        flags = "--budgets, " * bool(settings.budgets) + "--max-tokens or --max-prompt-tokens"
+    advice = f"Sequences of up to {fitting:,} tokens would fit, and the longest has {longest:,}: lower {flags}."
+    return [advice] if fitting else []
 
 
 def refusal(settings: Running, earlier: Row, needed: float, allowed: int, advice: list[str]) -> PonderError:

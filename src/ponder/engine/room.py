@@ -1,6 +1,6 @@
 """How sampling divides its memory: a slot for each running trace, packed weights, and room for a prefill."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -8,6 +8,7 @@ from ponder.core.errors import PonderError
 from ponder.engine.stock import StockDecoder
 from ponder.models import linear, memory, sizes
 from ponder.models.device import arithmetic
+from ponder.models.pairs import bytes_per_pair
 from ponder.models.policy import Policy
 
 KV_SHARE = 0.7  # of the memory for sampling; the rest is for a prefill
@@ -69,6 +70,7 @@ class StockRoom(Room):
     def __init__(self, policy: Policy, limit: int, width: int, free: float) -> None:
         super().__init__(policy, limit, width, free)
         self._packed, self._measured = linear.packed_bytes(policy.core), cache(self._measure)
+        self._pair = cache(torch.no_grad()(partial(bytes_per_pair, policy)))
         decoder = StockDecoder(policy, 1, 1)
         with torch.no_grad():
             self._state = memory.kept_by(lambda: decoder.start([[0]]))  # what a row holds however short it is
@@ -89,11 +91,9 @@ class StockRoom(Room):
             )
 
     def _prefill(self, width: int) -> int:
-        config = self.policy.config
-        # Eager attention has every head's scores for each pair of tokens, three times over.
-        pair: int = 12 * getattr(config, "num_attention_heads", 0) * (config._attn_implementation == "eager")
-        part = min(1 << (width - 1).bit_length(), CHUNK, self.policy.context or CHUNK)
-        return -(-width // part) * self._measured(part) + width * self._keys + self._state + width * width * pair
+        rounded = 1 << (width - 1).bit_length()
+        part, pairs = min(rounded, CHUNK, self.policy.context or CHUNK), int(width * width * self._pair(rounded))
+        return -(-width // part) * self._measured(part) + width * self._keys + self._state + pairs
 
     @torch.no_grad()
     def _measure(self, count: int) -> int:

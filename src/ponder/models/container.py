@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import loky
+import psutil
 import torch
 
 GROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -22,6 +23,13 @@ def memory_limit() -> float:
     ]
     limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
     return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
+
+
+def addresses_left() -> float:
+    """In bytes, under `ulimit -v`, by which some schedulers hold a job to its memory."""
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else -1
+    return math.inf if limit < 0 else limit - process.memory_info().vms
 
 
 def limit_threads() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -38,7 +39,7 @@ def used(device: torch.device) -> int:
 def free(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available) // team.neighbours()
+    return int(min(psutil.virtual_memory().available // team.neighbours(), container.addresses_left()))
 
 
 def standing(device: torch.device, cap: int | None) -> tuple[int, int]:
@@ -58,7 +59,8 @@ def tune_allocator(device: torch.device) -> None:
         # oneDNN and PyTorch each keep 1,024 compiled products, one for every number of rows: over a gigabyte in all.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "128")
-        heap.keep_freed()
+        if container.addresses_left() == math.inf:  # a hole in the heap keeps its addresses
+            heap.keep_freed()
 
 
 def claimed(device: torch.device, cap: int | None) -> AbstractContextManager[None]:
@@ -80,8 +82,8 @@ def _on_gpu(device: torch.device, cap: int | None) -> Iterator[None]:
 
 
 def is_exhausted(error: BaseException) -> bool:
-    # Only CUDA has a class for this.
-    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+    # Only CUDA has a class for this. oneDNN gives no cause when it cannot map the code of a product.
+    return bool(re.search("out of memory|can't allocate memory|bad_alloc|could not create a primitive$", str(error)))
 
 
 def kept_by(work: Callable[[], Any]) -> int:
@@ -93,23 +95,24 @@ def kept_by(work: Callable[[], Any]) -> int:
     return sum(size for storage, size in allocations.made if storage in saved or not storage.expired())
 
 
-def peak_of(work: Callable[[], Any]) -> int:
-    """The most that the tensors which `work` makes take at one time."""
-    allocations = _Peak()
+def peak_of(work: Callable[[], Any], counts: Callable[[Tensor], bool] = torch.is_tensor) -> int:
+    """The most that the tensors which `work` makes, or those of them that count, take at one time."""
+    allocations = _Peak(counts)
     with allocations:
         work()
     return allocations.peak
 
 
 class _Allocations(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, counts: Callable[[Tensor], bool] = torch.is_tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.counts = counts
         self.made: list[tuple[StorageWeakRef, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        self.made += [(storage, size) for storage, size in _storages(result).items() if storage not in given]
+        given, new = _storages((args, kwargs)), _storages(result, self.counts)
+        self.made += [(storage, size) for storage, size in new.items() if storage not in given]
         return result
 
 
@@ -123,7 +126,7 @@ class _Peak(_Allocations):
         return result
 
 
-def _storages(values: Any) -> dict[StorageWeakRef, int]:
-    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
+def _storages(values: Any, counts: Callable[[Tensor], bool] = torch.is_tensor) -> dict[StorageWeakRef, int]:
+    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor) and counts(value))
     storages = (each.untyped_storage() for each in tensors if each.layout == torch.strided)  # oneDNN's have none
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

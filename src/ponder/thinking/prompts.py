@@ -1,7 +1,7 @@
 """Prompts that leave room for their replies."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ponder.core.errors import PonderError
 from ponder.core.events import log
@@ -9,10 +9,13 @@ from ponder.core.records import Problem
 from ponder.thinking.budget import Budget, Spelling, longest_reply
 
 
-@dataclass(frozen=True)
 class Prompted:
-    problem: Problem
-    prompt: list[int]
+    def __init__(self, problem: Problem, prompt: list[int]) -> None:
+        self.problem, self._ids = problem, array("I", prompt)  # a ninth of the memory of a list
+
+    @property
+    def prompt(self) -> list[int]:
+        return self._ids.tolist()
 
 
 def prompt_all(

@@ -1,13 +1,16 @@
 """The memory that a backward pass takes, measured on the model itself."""
 
+import math
 import warnings
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from ponder.core.fields import Recompute
 from ponder.engine.room import CHUNK
 from ponder.models import memory, sizes
+from ponder.models.pairs import bytes_per_pair
 from ponder.models.policy import Policy
 from ponder.models.recompute import recomputing
 from ponder.models.tree_plan import most_extra_bytes
@@ -16,10 +19,29 @@ from ponder.train.passes import HEAD_SHARE
 LOGIT_BYTES = 12  # a logit, its copy at the temperature, and its log-probability
 
 
+class Cost(NamedTuple):
+    """Bytes for a batch of any size, for each of its tokens, and for each pair of tokens in one sequence."""
+
+    fixed: float
+    each: float
+    pair: float
+
+    def of(self, length: int) -> float:
+        """One sequence."""
+        return self.fixed + length * (self.each + length * self.pair)
+
+    def tokens_in(self, room: float, longest: int) -> int:
+        return int((room - self.fixed) / (self.each + longest * self.pair))
+
+    def longest_in(self, room: float) -> int:
+        left = max(room - self.fixed, 0)
+        return int(2 * left / (self.each + math.sqrt(self.each**2 + 4 * self.pair * left)))
+
+
 class Costs:
-    def __init__(self, policy: Policy, carried: int = 0) -> None:
-        """`carried` is the longest prefix that may be carried across batches."""
-        self.policy = policy
+    def __init__(self, policy: Policy, longest: int = 0, carried: int = 0) -> None:
+        """`longest` is the longest sequence, and `carried` the longest prefix that may be carried across batches."""
+        self.policy, self.longest = policy, longest
         fixed, each = self._kept("none")
         like = policy.core.get_input_embeddings().weight
         extra = 0 if policy.fallback else most_extra_bytes(policy.config, like)
@@ -27,13 +49,14 @@ class Costs:
         # It keeps its keys and values, a batch's copy of them, and their gradient in float32.
         self.prefix = 0 if policy.fallback else carried * sizes.keys_and_values(policy.config) * (2 * like.itemsize + 4)
 
-    def at(self, level: Recompute) -> tuple[float, float]:
-        """Bytes for a batch of any size, and bytes for each of its tokens."""
+    def at(self, level: Recompute) -> Cost:
         fixed, each = self.whole if level == "none" else self._kept(level)
         # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
         share = 2 / max(len(sizes.layers(self.policy.model)), 1)
         passing = max(self.policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, share * self.whole[1])
-        return fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing
+        with recomputing(self.policy.model, level):
+            pair = bytes_per_pair(self.policy, self.longest) if self.policy.fallback else 0
+        return Cost(fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing, pair)
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
         length = min(CHUNK, (self.policy.context or 512) // 2) if self.policy.fallback else 8
