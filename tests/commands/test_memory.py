@@ -13,7 +13,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from runs import REWARDS, SMALL, checkpoint, outcome, rows
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import MambaConfig, MambaForCausalLM, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, MambaConfig, MambaForCausalLM, Qwen2Config
 
 import ponder
 from ponder.commands import planning
@@ -23,6 +23,7 @@ from ponder.core.records import Problem, Sampling
 from ponder.core.settings import EvalSettings, GrpoSettings, SftSettings
 from ponder.engine.pooled import PooledDecoder
 from ponder.models import memory, quantized
+from ponder.models.chat import ChatFormat
 from ponder.models.compiled import library
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
@@ -30,7 +31,7 @@ from ponder.thinking.prompts import prompt_all
 from ponder.train.costs import Costs
 from ponder.train.passes import Passes
 
-MB = 10**6
+CPU, MB = torch.device("cpu"), 10**6
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_with_less_memory_batches_shrink_and_only_then_is_more_recomputed(grpo, 
 
 def test_with_this_machines_kernels_too_each_level_is_reached_in_turn(tmp_path, monkeypatch):
     model = tiny.save(tmp_path / "deep", num_hidden_layers=12)
-    policy, levels = load_policy(model, torch.device("cpu")), []
+    policy, levels = load_policy(model, CPU), []
     monkeypatch.setattr(memory, "used", lambda device: 0)
     for size in range(40, 0, -1):
         settings = SftSettings(model=model, data="d", out="o", device="cpu").model_copy(update={"memory": size * MB})
@@ -87,7 +88,7 @@ def test_with_this_machines_kernels_too_each_level_is_reached_in_turn(tmp_path, 
 def test_a_model_is_sharded_only_if_it_does_not_fit_and_refused_only_if_its_shards_do_not(free, tmp_path):
     model = tiny.save(tmp_path / "wide", hidden_size=128, intermediate_size=512, num_hidden_layers=16)
     policy, settings = (
-        load_policy(model, torch.device("cpu")),
+        load_policy(model, CPU),
         SftSettings(model=model, data="d", out="o", device="cpu"),
     )
     weights = 4 * policy.core.num_parameters()
@@ -249,22 +250,48 @@ def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):
 
 
 @pytest.mark.parametrize("level", ["none", "cheap", "layers"])
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [("sinks", {}), ("latent", {}), ("own-attention", {}), ("uneven-layers", {"sliding_window": 100})],
-)
-def test_what_a_models_own_attention_takes_for_pairs_of_tokens_is_planned_for(name, changes, level):
-    policy = tiny.policy(name, max_position_embeddings=4096, **changes)
-    passes, cost = Passes(policy, Sampling(1), 2000, level), Costs(policy, 2000).at(level)
-    taken = memory.peak_of(lambda: passes.rehearse(1999))
-    assert cost.of(2000) / 2 < taken < cost.of(2000)
+@pytest.mark.parametrize("length", [500, 2000])
+@pytest.mark.parametrize("name", ["sinks", "latent", "own-attention"])
+def test_what_a_models_own_attention_takes_for_pairs_of_tokens_is_planned_for(name, length, level):
+    policy = tiny.policy(name, max_position_embeddings=4096)
+    passes, cost = Passes(policy, Sampling(1), length, level), Costs(policy, length).at(level)
+    assert cost.of(length) / 2 < memory.peak_of(lambda: passes.rehearse(length - 1)) < cost.of(length)
     assert cost.longest_in(cost.of(700) + 1) == cost.tokens_in(cost.of(700) + 1, 700) == 700
 
 
-@pytest.mark.parametrize(("recompute", "batch"), [("none", 1024), ("cheap", 2000 + 8 * 10), ("layers", 2000 + 8 * 10)])
-def test_a_prompt_that_is_not_carried_shares_a_batch_with_its_replies(recompute, batch):
-    settings = GrpoSettings(model="m", data="d", out="o", device="cpu", recompute=recompute)
-    assert planning.plan(settings, tiny.policy(), 2010, {}, prompt=2000)["batch_tokens"] == batch
+def test_masks_are_planned_for_once_a_sequence_passes_the_window(free, tmp_path):
+    model = tiny.save(tmp_path, "uneven-layers", num_hidden_layers=6, sliding_window=600, max_position_embeddings=4096)
+    policy, settings = load_policy(model, CPU), SftSettings(model="m", data="d", out="o", device="cpu")
+    assert Costs(policy, 600).at("none").pair == 0
+    free(memory.peak_of(lambda: Passes(policy, Sampling(1), 4000).rehearse(3999)))
+    assert planning.plan(settings, policy, 4000, {})["recompute"] == "cheap"
+    free(60 * MB)
+    with pytest.raises(ponder.PonderError, match="lower --max-length"):
+        planning.plan(settings, policy, 4000, {})
+
+
+def test_attention_within_chunks_is_not_taken_for_quadratic():
+    config = AutoConfig.for_model("minimax", **tiny.SHAPE, num_local_experts=4)
+    policy = Policy(AutoModelForCausalLM.from_config(config), ChatFormat(tiny.tokenizer()))
+    assert policy.fallback
+    assert Costs(policy, 1000).at("none").pair == 0
+
+
+@pytest.mark.parametrize(
+    ("recompute", "ranks", "reply", "batch"),
+    [("none", 1, 10, 1024), ("none", 2, 10, 2080), ("cheap", 1, 10, 2080), ("layers", 1, 1000, 8000)],
+)
+def test_a_prompt_that_is_not_carried_shares_a_batch_with_its_replies(recompute, ranks, reply, batch):
+    settings = GrpoSettings(model="m", data="d", out="o", device="cpu", recompute=recompute, parallel="sharded")
+    with team.joined(team.Team(0, ranks, exchange=lambda value: [value] * ranks)):
+        assert planning.plan(settings, tiny.policy(), 2000 + reply, {}, [9, 9, 2000])["batch_tokens"] == batch
+
+
+def test_layers_are_recomputed_to_share_long_prompts_only_if_most_are_long(free):
+    policy, settings = tiny.policy(num_hidden_layers=12), GrpoSettings(model="m", data="d", out="o", device="cpu")
+    free(26 * MB)
+    plans = [planning.plan(settings, policy, 1000, {}, [9, usual, 700]) for usual in (9, 700)]
+    assert [plan["recompute"] for plan in plans] == ["cheap", "layers"]
 
 
 def test_prompts_are_held_in_a_few_bytes_a_token():
@@ -329,7 +356,7 @@ def test_measuring_takes_no_room_for_what_it_counts():
 @pytest.mark.parametrize("name", ["llama", "learned-positions", "experts", "sliding-experts", "sinks"])
 def test_an_adapter_is_foreseen_from_the_shapes(name, tmp_path):
     settings = SftSettings(model="m", data="d", out="o", lora=4, dtype="float32")
-    loaded = load_policy(tiny.save(tmp_path, name), torch.device("cpu"), lora=4).model
+    loaded = load_policy(tiny.save(tmp_path, name), CPU, lora=4).model
     with torch.device("meta"):
         skeleton = tiny.model(name)
     foreseen, found = Footprint.expected(settings, skeleton), Footprint.loaded(settings, loaded)
@@ -414,7 +441,7 @@ def test_an_adapter_learns_on_a_4_bit_base_and_loads_on_either(grpo, tmp_path, c
     assert max(row["sampler_gap"] or 0 for row in metrics) < 1e-3
     assert "slower" not in caplog.text
 
-    small, whole = (load_policy(str(tmp_path / "run"), torch.device("cpu"), quantize=each) for each in (True, False))
+    small, whole = (load_policy(str(tmp_path / "run"), CPU, quantize=each) for each in (True, False))
     assert small.core.model.layers[0].mlp.up_proj.weight.nbytes == 64 * 64 // 2
     ids = torch.tensor([whole.sample.sequences[0]])
     expected = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model")(ids).logits[0]

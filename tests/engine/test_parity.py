@@ -123,6 +123,18 @@ def test_a_cap_that_small_logits_hide_is_kept(named, dtype):
     assert 50 < policy.head(policy.states([[7, 8, 9]])[0]).abs().max() <= 60
 
 
+def test_a_scale_before_the_output_layer_is_as_good_as_one_after_it():
+    model = tiny.model(logits_scaling=8)
+    stock = model.forward
+
+    def forward(**arguments):
+        with model.lm_head.register_forward_pre_hook(lambda module, inputs: inputs[0] / 8):
+            return stock(**arguments)
+
+    model.forward = forward
+    assert Policy(model, ChatFormat(tiny.tokenizer())).head.scale == 1 / 8
+
+
 def test_norms_without_weights_do_not_keep_the_others_from_being_fused(caplog):
     config = AutoConfig.for_model("nanochat", **tiny.SHAPE)
     Policy(AutoModelForCausalLM.from_config(config), ChatFormat(tiny.tokenizer()))

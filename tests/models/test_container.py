@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from ponder.models import container, memory
+from ponder.models import container, heap, memory
 from ponder.models.load import load_policy
 
 CPU, UNLIMITED = torch.device("cpu"), 9223372036854771712
@@ -51,12 +51,16 @@ def test_a_control_groups_limit_counts(membership, files, limit, monkeypatch, tm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-def test_a_limit_on_addresses_counts():
+def test_a_limit_on_addresses_counts(monkeypatch):
+    monkeypatch.setattr(heap, "keep_freed", lambda: pytest.fail("the heap would keep its holes"))
     process = psutil.Process()
     before = process.rlimit(psutil.RLIMIT_AS)
     process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 5 * 10**8, before[1]))
     try:
-        assert memory.free(CPU) == pytest.approx(5e8, rel=0.2)
+        for cap in (None, 10**10):
+            taken, allowed = memory.standing(CPU, cap)
+            assert allowed - taken == pytest.approx(5e8, rel=0.2)
+        memory.tune_allocator(CPU)
     finally:
         process.rlimit(psutil.RLIMIT_AS, before)
 

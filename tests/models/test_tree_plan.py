@@ -83,7 +83,12 @@ def test_values_and_gradients_on_random_trees(way, device, seed):
 def test_runs_that_are_cut_into_blocks(device, seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(blocks, "NODES", rng.choice([1, 4, 7]))
+    for name, value in {
+        "NODES": rng.choice([1, 4, 7]),
+        "FEWEST_NODES": 2,
+        "SCORES": (rng.choice([1, 999]),) * 2,
+    }.items():
+        monkeypatch.setattr(blocks, name, value)
     start = rng.choices(range(9), k=rng.randrange(30))
     tree = merge([start + rng.choices(range(9), k=rng.randint(2, 30)) for _ in range(3)])
     *inputs, above = (torch.randn(1, heads, len(tree.tokens), 16) for heads in (6, 2, 2, 6))
@@ -94,7 +99,7 @@ def test_runs_that_are_cut_into_blocks(device, seed, monkeypatch):
 
 @pytest.mark.parametrize(("window", "cap", "prefix"), [(None, 5.0, 0), (900, None, 0), (None, None, 0.6)])
 def test_masks_and_capped_scores_do_not_grow_with_the_square_of_a_run(window, cap, prefix, monkeypatch):
-    monkeypatch.setattr(blocks, "SCORES", 2**17)
+    monkeypatch.setattr(blocks, "SCORES", (0, 2**17))
 
     def peak(length):
         count = length - int(prefix * length)

@@ -5,8 +5,10 @@ Sampling and the backward pass take turns, so each may use all that the weights 
 
 import gc
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from statistics import median_low
 from typing import Any, get_args
 
 from ponder.commands.footprint import Footprint, width_of
@@ -52,10 +54,10 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
     raise refusal(settings, earlier, needed, allowed, advice)
 
 
-def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: int = 0) -> Row:
+def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompts: Sequence[int] = (0,)) -> Row:
     """Values for `kv_gb` and, in training, `parallel`, `batch_tokens` and `recompute`. All ranks get the same.
 
-    No sequence has over `longest` tokens, and no prompt over `prompt`. A run that resumes with the same device and
+    No sequence has over `longest` tokens, and `prompts` are lengths. A run that resumes with the same device and
     cap keeps its `earlier` sizes while they fit at all, because sizes affect rounding.
     """
     if (earlier.get("device"), earlier.get("memory")) != (settings.device, settings.memory):
@@ -63,7 +65,7 @@ def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompt: 
     taken, allowed = min(
         team.gather(memory.standing(policy.device, settings.memory)), key=lambda pair: pair[1] - pair[0]
     )
-    attempt = partial(team.leading(_plan), settings, policy, longest, prompt, earlier, taken, allowed)
+    attempt = partial(team.leading(_plan), settings, policy, longest, prompts, earlier, taken, allowed)
     *preferred, last = _ways(settings, team.size())
     for shards in preferred:
         with suppress(PonderError):
@@ -79,7 +81,14 @@ def _ways(settings: Running, ranks: int) -> list[int]:
 
 
 def _plan(
-    settings: Running, policy: Policy, longest: int, prompt: int, earlier: Row, used: int, allowed: int, shards: int
+    settings: Running,
+    policy: Policy,
+    longest: int,
+    prompts: Sequence[int],
+    earlier: Row,
+    used: int,
+    allowed: int,
+    shards: int,
 ) -> Row:
     gpu, model = policy.device.type == "cuda", Footprint.loaded(settings, policy.model)
     rest = used - model.copies * model.weights
@@ -99,17 +108,16 @@ def _plan(
         return {"kv_gb": settle("kv_gb", kv_gb, most_kv)}
 
     taken = rest + model.learning(shards)
-    costs, room = Costs(policy, longest, prompt if shards == 1 else 0), (allowed - taken) * USABLE
+    costs, room = Costs(policy, longest, max(prompts) if shards == 1 else 0), (allowed - taken) * USABLE
 
-    def worthwhile(level: Recompute, usual: int) -> int:
+    def worthwhile(level: Recompute, usual: int, prompt: int) -> int:
         """Where a prompt is not carried, each batch computes it again, and so should have many of its replies."""
         if not isinstance(settings, GrpoSettings) or policy.fallback or (level == "none" and shards == 1):
             return usual
-        return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - prompt)))
+        return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - max(prompts))))
 
-    choices = [
-        (each, settings.batch_tokens or worthwhile(each, SMALLEST_BATCH[not gpu])) for each in get_args(Recompute)
-    ]
+    least = partial(worthwhile, usual=SMALLEST_BATCH[not gpu], prompt=median_low(prompts))
+    choices = [(level, settings.batch_tokens or least(level)) for level in get_args(Recompute)]
     if settings.recompute:
         choices = [(settings.recompute, 0), *([("layers", 0)] if settings.recompute == "cheap" else [])]
     elif "recompute" in earlier:
@@ -123,7 +131,7 @@ def _plan(
         advice = shortening(settings, cost.longest_in(room), longest)
         advice += ["--recompute layers would need less."] * (level != "layers")
         raise refusal(settings, earlier, taken + cost.of(longest) / USABLE, allowed, advice + smaller)
-    batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu]))
+    batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu], max(prompts)))
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
 

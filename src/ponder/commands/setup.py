@@ -73,9 +73,11 @@ def load_as(settings: Running, admit: Callable[[Any], None] = lambda skeleton: N
     )
 
 
-def start_engine(settings: J, policy: Policy, earlier: Row, longest: int = 0, prompt: int = 0) -> tuple[J, Engine]:
-    """The settings with their memory planned, and an engine to match. The lengths are the most that it trains on."""
-    settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier, prompt))
+def start_engine(
+    settings: J, policy: Policy, earlier: Row, longest: int = 0, prompts: Sequence[int] = (0,)
+) -> tuple[J, Engine]:
+    """The settings with their memory planned, and an engine to match. The lengths are of what it trains on."""
+    settings = settings.model_copy(update=planning.plan(settings, policy, longest, earlier, prompts))
     taken, allowed = memory.standing(policy.device, settings.memory)
     return settings, Engine(policy, int((settings.kv_gb or 0) * 1e9), allowed - taken)
 

@@ -44,8 +44,8 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
         judges = [each for each in load_rewards() if isinstance(each, Local)]
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
-        longest_prompt = max(len(each.prompt) for each in prompted)
-        settings, engine = setup.start_engine(settings, policy, earlier, longest, longest_prompt)
+        lengths = [len(each.prompt) for each in prompted]
+        settings, engine = setup.start_engine(settings, policy, earlier, longest, lengths)
         for judge in judges:  # whose own plans knew nothing of the optimiser
             judge.engine.room.limit = min(judge.engine.room.limit, engine.room.limit)
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-6))
@@ -77,7 +77,7 @@ def sft(settings: SftSettings) -> Row:
         # A student that learns to think at length must not be marked down for being cut off.
         room = (policy.context or 2 * examples.long_reply) * 3 // 4
         settings = setup.fill(settings, max_tokens=max(setup.usual_reply(policy), min(examples.long_reply, room)))
-        settings, engine = setup.start_engine(settings, policy, earlier, examples.longest, examples.longest_prompt)
+        settings, engine = setup.start_engine(settings, policy, earlier, examples.longest, [examples.longest_prompt])
         settings = setup.fill(settings, lr=setup.default_lr(settings, policy, 1e-5))
         evaluate = setup.evaluation(settings, engine, held_out, Rewards().score)
         method = Sft(settings, setup.learner(settings, policy), examples)

@@ -6,9 +6,8 @@ import torch
 
 from ponder.core.errors import PonderError
 from ponder.engine.stock import StockDecoder
-from ponder.models import linear, memory, sizes
+from ponder.models import linear, memory, pairs, sizes
 from ponder.models.device import arithmetic
-from ponder.models.pairs import bytes_per_pair
 from ponder.models.policy import Policy
 
 KV_SHARE = 0.7  # of the memory for sampling; the rest is for a prefill
@@ -70,7 +69,7 @@ class StockRoom(Room):
     def __init__(self, policy: Policy, limit: int, width: int, free: float) -> None:
         super().__init__(policy, limit, width, free)
         self._packed, self._measured = linear.packed_bytes(policy.core), cache(self._measure)
-        self._pair = cache(torch.no_grad()(partial(bytes_per_pair, policy)))
+        self._pair = cache(torch.no_grad()(partial(pairs.at_peak, policy)))
         decoder = StockDecoder(policy, 1, 1)
         with torch.no_grad():
             self._state = memory.kept_by(lambda: decoder.start([[0]]))  # what a row holds however short it is
@@ -92,8 +91,9 @@ class StockRoom(Room):
 
     def _prefill(self, width: int) -> int:
         rounded = 1 << (width - 1).bit_length()
-        part, pairs = min(rounded, CHUNK, self.policy.context or CHUNK), int(width * width * self._pair(rounded))
-        return -(-width // part) * self._measured(part) + width * self._keys + self._state + pairs
+        part = min(rounded, CHUNK, self.policy.context or CHUNK)
+        apart = int(width * (width - part) * self._pair(rounded)) if width > part else 0  # pairs from different parts
+        return -(-width // part) * self._measured(part) + width * self._keys + self._state + apart
 
     @torch.no_grad()
     def _measure(self, count: int) -> int:

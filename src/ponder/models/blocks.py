@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from ponder.models.attention import Layer, attend, mask_bias, working_dtype
 from ponder.models.tree import Run
 
-NODES = 256  # the most queries in a masked call. Shorter runs share one, and longer ones are cut.
-SCORES = 2**22  # the most numbers in such a call's mask, or in its capped scores
+NODES = 256  # runs shorter than this share one masked call
+SCORES = (2**25, 2**22)  # the most numbers in a call's mask or capped scores, on a GPU and on anything else
 FEWEST_NODES = 16
 
 _Run = tuple[Tensor, int]
@@ -28,8 +28,9 @@ class Blocks:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer.window and layer.window >= self.longest:
             layer = replace(layer, window=None)
-        each = (layer.window or self.longest) * (query.shape[1] if layer.softcap else 1)
-        blocks = self.blocks(layer.window, bool(layer.softcap), min(max(SCORES // each, FEWEST_NODES), NODES))
+        fitting = SCORES[not query.is_cuda] // (layer.window or self.longest)
+        most = fitting // query.shape[1] if layer.softcap else min(fitting, NODES)
+        blocks = self.blocks(layer.window, bool(layer.softcap), max(most, FEWEST_NODES))
         queries = query.split([sum(block.counts) for block in blocks], dim=2)
         parts = [block.attend(layer, q, key, value) for block, q in zip(blocks, queries, strict=True)]
         return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)  # laid out as the model wants it
@@ -81,11 +82,11 @@ def _is_causal(path: Tensor, count: int, window: int | None, capped: bool) -> bo
 
 
 def _blocks(runs: list[_Run], window: int | None, capped: bool, most: int) -> list[Block]:
-    """Neighbouring runs share a block while they add at most this many nodes."""
+    """A run that needs a mask is cut into pieces of `most` nodes, and short neighbours share a block."""
     bundles: list[tuple[list[Tensor], list[int]]] = []
     for run in runs:
         for path, count in [run] if _is_causal(*run, window, capped) else _cut(*run, window, most):
-            if not bundles or sum(bundles[-1][1]) + count > most:
+            if not bundles or sum(bundles[-1][1]) + count > min(most, NODES):
                 bundles.append(([], []))
             bundles[-1][0].append(path)
             bundles[-1][1].append(count)

@@ -23,18 +23,18 @@ class Head:
     softcap: float | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.finish(self.project(states))
+        return self._finish(self.project(states))
 
     def chosen(self, states: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
         """The log-probability of one token in each row. Its gradient can be taken once."""
         logits = self.project(states)
         if rows.suits(logits) and not (self.softcap or sampling.top_k or sampling.top_p < 1):
             return rows.chosen_log_probs(logits, tokens, self.scale / (sampling.temperature or 1))
-        logits = self.finish(logits)
+        logits = self._finish(logits)
         values: Tensor = _Chosen.apply(logits, tokens[:, None], sampling)  # type: ignore[no-untyped-call]
         return values
 
-    def finish(self, logits: Tensor) -> Tensor:
+    def _finish(self, logits: Tensor) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1:
             logits = logits * self.scale

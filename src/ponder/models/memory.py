@@ -39,15 +39,16 @@ def used(device: torch.device) -> int:
 def free(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return int(min(psutil.virtual_memory().available // team.neighbours(), container.addresses_left()))
+    return int(psutil.virtual_memory().available) // team.neighbours()
 
 
 def standing(device: torch.device, cap: int | None) -> tuple[int, int]:
     """What this process holds, and the most that it may."""
     taken = used(device)
-    there = min(taken + free(device), total(device))
+    most = int(min(total(device), taken + container.addresses_left())) if device.type == "cpu" else total(device)
+    there = min(taken + free(device), most)
     # Ordinary memory can be swapped, so there the user may claim more than is free.
-    return taken, min(cap, there if device.type == "cuda" else total(device)) if cap else there
+    return taken, min(cap, there if device.type == "cuda" else most) if cap else there
 
 
 def gigabytes(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
@@ -86,11 +87,11 @@ def is_exhausted(error: BaseException) -> bool:
     return bool(re.search("out of memory|can't allocate memory|bad_alloc|could not create a primitive$", str(error)))
 
 
-def kept_by(work: Callable[[], Any]) -> int:
+def kept_by(work: Callable[[], Any], counts: Callable[[Tensor], bool] = torch.is_tensor) -> int:
     """The size of the tensors that `work` makes and that its result keeps alive, autograd's included."""
     saved: dict[StorageWeakRef, int] = {}
     # What autograd saves is noted and dropped, since there may be no room for it.
-    with _Allocations() as allocations, saved_tensors_hooks(lambda x: saved.update(_storages(x)), lambda x: x):
+    with _Allocations(counts) as allocations, saved_tensors_hooks(lambda x: saved.update(_storages(x)), lambda x: x):
         _result = work()
     return sum(size for storage, size in allocations.made if storage in saved or not storage.expired())
 
@@ -104,7 +105,7 @@ def peak_of(work: Callable[[], Any], counts: Callable[[Tensor], bool] = torch.is
 
 
 class _Allocations(TorchDispatchMode):
-    def __init__(self, counts: Callable[[Tensor], bool] = torch.is_tensor) -> None:
+    def __init__(self, counts: Callable[[Tensor], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.counts = counts
         self.made: list[tuple[StorageWeakRef, int]] = []

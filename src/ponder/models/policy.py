@@ -180,7 +180,7 @@ class Policy:
             return head(backbone(input_ids=tokens, use_cache=False)[0])
 
         for head in candidate_heads(self.core):
-            if not (self.sample.fault_of_head(partial(logits, head)) or self.sample.fault_of_finish(head.finish)):
+            if not self.sample.fault_of_head(partial(logits, head)):
                 return backbone, head
         return self.core, Head(nn.Identity())
 

@@ -16,7 +16,7 @@ Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequ
 
 # Relative errors of logits. In half precision the tolerance is twice the model's own rounding, within these bounds.
 FULL_TOLERANCE, LEAST_TOLERANCE, MOST_TOLERANCE = 1e-3, 0.1, 0.5
-FINISH_TOLERANCE = 0.01  # for the few operations after the output layer
+LARGE_LOGIT = 200  # a soft cap hardly shows in small ones
 DRAWS, NEAR_MISS = 3, 3  # the latter in tolerances; rounding alone has been seen to reach 2.2
 
 
@@ -64,22 +64,19 @@ class Sample:
 
     def fault_of_head(self, run: Callable[[Tensor], Tensor]) -> str | None:
         """The same for a head on the stock backbone, whose rounding excuses nothing. It is given a batch."""
-        results = (([run(batch)[0]], self.logits[:1]) for batch in self._batches[:1])
-        return _fault("chunked", results, min(self.tolerance, LEAST_TOLERANCE))
+        batch, tolerance = self._batches[0], min(self.tolerance, LEAST_TOLERANCE)
+        gain = LARGE_LOGIT / self.logits[0].std(-1).mean()
 
-    @torch.no_grad()
-    def fault_of_finish(self, finish: Callable[[Tensor], Tensor]) -> str | None:
-        """The same for what follows the output layer. That is made to give large logits, in which a cap shows."""
-        large = torch.linspace(-100, 100, self.logits[0].shape[-1]).to(self.logits[0])[None, None]
+        def enlarge(module: Any, inputs: Any, logits: Tensor) -> Tensor:
+            return (logits - logits.mean(-1, keepdim=True)).mul_(gain)
 
-        def errors() -> Iterator[float]:
-            with self.model.get_output_embeddings().register_forward_hook(
-                lambda module, _, out: large.to(out, copy=True)
-            ):
-                want = self.model(input_ids=self._batches[0][:1, :1], use_cache=False).logits.float()
-            yield _difference(finish(large), want)
+        def errors() -> list[float]:
+            with self.model.get_output_embeddings().register_forward_hook(enlarge):
+                large = _difference(run(batch)[0], self.model(input_ids=batch, use_cache=False).logits[0].float())
+            return [_difference(run(batch)[0], self.logits[0]), large]
 
-        return fault("chunked", "logits differ from stock", errors, min(self.tolerance, FINISH_TOLERANCE))
+        with torch.no_grad():
+            return fault("chunked", "logits differ from stock", errors, tolerance)
 
     def fault_beside(self, path: str, run: Run, checked: Run, length: int = 8) -> str | None:
         """The same against a path that has been checked: at any length, and with an adapter that matters."""

@@ -2,15 +2,12 @@
 
 import math
 import warnings
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-
 from ponder.core.fields import Recompute
-from ponder.engine.room import CHUNK
-from ponder.models import memory, sizes
-from ponder.models.pairs import bytes_per_pair
+from ponder.models import memory, pairs, sizes
 from ponder.models.policy import Policy
 from ponder.models.recompute import recomputing
 from ponder.models.tree_plan import most_extra_bytes
@@ -48,22 +45,29 @@ class Costs:
         self.whole = fixed, each + extra
         # It keeps its keys and values, a batch's copy of them, and their gradient in float32.
         self.prefix = 0 if policy.fallback else carried * sizes.keys_and_values(policy.config) * (2 * like.itemsize + 4)
+        with self._recomputing("layers"):
+            self.passing_pair = pairs.at_peak(policy, longest) if policy.fallback else 0
 
     def at(self, level: Recompute) -> Cost:
         fixed, each = self.whole if level == "none" else self._kept(level)
         # First a chunk of logits passes through memory, and then each layer's activations with their gradients.
         share = 2 / max(len(sizes.layers(self.policy.model)), 1)
         passing = max(self.policy.vocabulary * LOGIT_BYTES / HEAD_SHARE, share * self.whole[1])
-        with recomputing(self.policy.model, level):
-            pair = bytes_per_pair(self.policy, self.longest) if self.policy.fallback else 0
+        with self._recomputing(level):
+            pair = self.passing_pair and self.passing_pair + pairs.kept(self.policy, self.longest)
         return Cost(fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing, pair)
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
-        length = min(CHUNK, (self.policy.context or 512) // 2) if self.policy.fallback else 8
+        length = min(pairs.TOKENS, (self.policy.context or 1024) // 2) if self.policy.fallback else 8
+        with self._recomputing(level):
+            once, twice = (_kept_for_tokens(self.policy, count * length) for count in (1, 2))
+        return max(2 * once - twice, 0), max(twice - once, 0) / length
+
+    @contextmanager
+    def _recomputing(self, level: Recompute) -> Iterator[None]:
         with recomputing(self.policy.model, level), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A saved_tensors_hooks")  # `kept_by` counts what passes them by too
-            once, twice = (memory.kept_by(partial(_states, self.policy, count * length)) for count in (1, 2))
-        return max(2 * once - twice, 0), max(twice - once, 0) / length
+            yield
 
 
 def can_recompute_cheaply(policy: Policy) -> bool:
@@ -78,5 +82,8 @@ def can_recompute_cheaply(policy: Policy) -> bool:
     return True
 
 
-def _states(policy: Policy, length: int) -> torch.Tensor:
-    return policy.states([[place % policy.sample.vocabulary for place in range(length)]])[0]
+def _kept_for_tokens(policy: Policy, length: int) -> int:
+    tokens = [place % policy.sample.vocabulary for place in range(length)]
+    return memory.kept_by(
+        lambda: policy.states([tokens])[0], lambda each: not (policy.fallback and pairs.is_for_pairs(length, each))
+    )
