@@ -279,9 +279,9 @@ def test_attention_within_chunks_is_not_taken_for_quadratic():
 
 @pytest.mark.parametrize(
     ("recompute", "ranks", "reply", "batch"),
-    [("none", 1, 10, 1024), ("none", 2, 10, 2080), ("cheap", 1, 10, 2080), ("layers", 1, 1000, 8000)],
+    [("none", 1, 10, 2512), ("none", 2, 10, 2080), ("cheap", 1, 10, 2080), ("layers", 1, 1000, 8000)],
 )
-def test_a_prompt_that_is_not_carried_shares_a_batch_with_its_replies(recompute, ranks, reply, batch):
+def test_a_batch_has_room_for_replies_beside_a_long_prompt(recompute, ranks, reply, batch):
     settings = GrpoSettings(model="m", data="d", out="o", device="cpu", recompute=recompute, parallel="sharded")
     with team.joined(team.Team(0, ranks, exchange=lambda value: [value] * ranks)):
         assert planning.plan(settings, tiny.policy(), 2000 + reply, {}, [9, 9, 2000])["batch_tokens"] == batch

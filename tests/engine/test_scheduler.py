@@ -10,7 +10,9 @@ from ponder.engine import Engine, Request, pooled, room
 from ponder.engine.sampler import draw, key
 from ponder.models.chat import ChatFormat
 from ponder.models.policy import Policy
+from ponder.thinking.budget import Budget
 from ponder.thinking.prompts import prompt_all
+from ponder.thinking.sweep import Sweep
 
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
 ROW_BYTES = tiny.VOCABULARY * room.LOGIT_BYTES
@@ -74,6 +76,54 @@ def test_a_long_prompt_goes_in_pieces_and_is_kept_only_if_there_is_room(name, sl
     for trace in (trace for group in groups for trace in group):
         expected = tiny.stock_log_probs(tiny.model(name), trace.prompt, trace.tokens).detach()
         torch.testing.assert_close(torch.tensor(trace.logprobs), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "sliding", "soft-capped"])
+@pytest.mark.parametrize("shared", [5, 12, 40])
+def test_a_system_prompt_is_computed_once_however_long_it_is(name, shared, monkeypatch):
+    monkeypatch.setattr(room, "LARGEST_PIECE", 16)
+    engine = Engine(tiny.policy(name))
+    monkeypatch.setattr(engine.room, "slots", lambda length: 8)
+    engine.generate([Request([7], [0])], Sampling(1))
+    seen, system = watch(engine.policy), list(range(40, 40 + shared))
+    prompts = [*(system + [100 + n] * 3 for n in range(20)), system, system[:-1], [9, 9]]
+    groups = engine.generate([Request(prompt, [n]) for n, prompt in enumerate(prompts)], Sampling(3))
+    prefills = [shape[1] for shape, pool in seen if pool is None]
+    assert max(prefills) <= 16
+    assert sum(prefills) <= shared + 20 * 3 + 2 + (shared + 2)  # the last may start a batch of all three
+    for [trace] in groups:
+        expected = tiny.stock_log_probs(tiny.model(name), trace.prompt, trace.tokens).detach()
+        torch.testing.assert_close(torch.tensor(trace.logprobs), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("budgets", [(None,), (Budget(60), Budget(9), Budget(0))], ids=["plain", "budgets"])
+def test_under_a_generous_cap_short_slots_come_first_and_give_the_same_traces(budgets, monkeypatch):
+    monkeypatch.setattr("ponder.engine.engine.FIRST_TOKENS", 8)
+    monkeypatch.setattr("ponder.engine.engine.MAX_ROWS", 25)
+    policy, limit = tiny.policy(eos=range(6, 16)), 2 * (700 * TOKEN_BYTES + ROW_BYTES)
+
+    def traces(engine):
+        sweeps = [Sweep([40 + n % 3] * (1 + n % 4), n, budgets, policy.chat, 500) for n in range(40)]
+        engine.run(sweeps, Sampling(500))
+        return [[(trace.tokens, trace.stop) for trace in sweep.traces] for sweep in sweeps]
+
+    expected, tight = traces(Engine(policy)), Engine(policy, limit)
+    assert max(len(each[0][0]) for each in expected) > 40
+    tight.generate([Request([7], [0])], Sampling(1))
+    seen = watch(policy)
+    assert traces(tight) == expected
+    pools = [pool for _, pool in seen if pool is not None]
+    assert max(pool.shape[2] for pool in pools) == 25
+    assert max(pool.nbytes for pool in pools) <= limit
+
+
+def test_a_padded_batch_takes_prompts_of_like_lengths(monkeypatch):
+    engine, widths = Engine(tiny.policy("hybrid")), []
+    monkeypatch.setattr(engine.room, "slots", lambda length: 2)
+    engine.generate([Request([7], [0])], Sampling(1))
+    monkeypatch.setattr(engine.room, "together", lambda prompts, width: widths.append(width) or True)
+    engine.generate([Request([40 + n] * length, [n]) for n, length in enumerate([2, 50, 3, 60])], Sampling(1))
+    assert widths == [60, 3]
 
 
 def test_a_wider_pool_gives_a_long_prompt_the_same_states(monkeypatch):

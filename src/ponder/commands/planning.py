@@ -111,9 +111,11 @@ def _plan(
     costs, room = Costs(policy, longest, max(prompts) if shards == 1 else 0), (allowed - taken) * USABLE
 
     def worthwhile(level: Recompute, usual: int, prompt: int) -> int:
-        """Where a prompt is not carried, each batch computes it again, and so should have many of its replies."""
-        if not isinstance(settings, GrpoSettings) or policy.fallback or (level == "none" and shards == 1):
+        """A batch counts its prompt, and needs room beside it: more, if it has to compute that prompt again."""
+        if not isinstance(settings, GrpoSettings) or policy.fallback:
             return usual
+        if level == "none" and shards == 1:
+            return max(usual, prompt + usual // 2)
         return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - max(prompts))))
 
     least = partial(worthwhile, usual=SMALLEST_BATCH[not gpu], prompt=median_low(prompts))

@@ -17,7 +17,7 @@ from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.pooled import PooledDecoder
-from ponder.engine.room import Room, StockRoom
+from ponder.engine.room import MAX_ROWS, Room, StockRoom
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
 from ponder.engine.stock import StockDecoder
@@ -29,6 +29,9 @@ from ponder.models.policy import Policy
 from ponder.models.shortcuts import Forwards, replaced
 from ponder.thinking.budget import Budget, longest_reply
 from ponder.thinking.sweep import Sweep
+
+ENOUGH_ROWS = 32  # with fewer, decoding mostly waits for the weights
+FIRST_TOKENS, GROWTH = 256, 4  # of a reply in a short slot, and from one such slot to the next
 
 # Sees a trace so far and the token just drawn for it. Returns a token to force in its place, or None.
 Steer = Callable[[Trace, int], int | None]
@@ -83,22 +86,36 @@ class Engine:
         length = max((longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets), default=0)
         length += (prompt := max((len(sweep.prompt) for sweep in sweeps), default=0))
         self.room.require_prefill(prompt)
+        if self.decoder_kind is StockDecoder:  # whose batches are padded
+            sweeps = sorted(sweeps, key=lambda sweep: -len(sweep.prompt))
 
         def extend(rows: list[list[Sweep]], states: Tensor) -> None:
             self.draw(decoder, sampling, steer, rows, self.policy.head(states))
 
-        while sweeps := [sweep for sweep in sweeps if not sweep.finished]:
-            slots = min(self.room.slots(length), len(sweeps))
-            try:
-                with self.decoding(slots, length) as decoder:
-                    return schedule(decoder, self.room, sweeps, extend, tick, done)
-            except RuntimeError as error:
-                if not memory.is_exhausted(error) or slots <= 1:
-                    raise
-            # Every trace has its own seed, so fewer at a time give the same ones.
-            self.room.limit = slots // 2 * self.room.slot(length)
-            log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots // 2, "trace"))
-        return None
+        # Sweeps that outgrow their slots wait for the others, so those are not all taken on at once.
+        size = MAX_ROWS if self._span(sweeps, length) < length else len(sweeps)
+        for start in range(0, len(sweeps), size or 1):
+            while unfinished := [sweep for sweep in sweeps[start : start + size] if not sweep.finished]:
+                span = self._span(unfinished, length)
+                slots = min(self.room.slots(span), len(unfinished))
+                try:
+                    with self.decoding(slots, span) as decoder:
+                        schedule(decoder, self.room, unfinished, extend, tick, done, length=span)
+                except RuntimeError as error:
+                    if not memory.is_exhausted(error) or slots <= 1:
+                        raise
+                    # Every trace has its own seed, so fewer at a time give the same ones.
+                    self.room.limit = slots // 2 * self.room.slot(span)
+                    log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots // 2, "trace"))
+
+    def _span(self, sweeps: Sequence[Sweep], length: int) -> int:
+        """The length of the slots. If few whole ones fit, shorter ones come first: most replies end early."""
+        whole = self.room.slots(length)
+        if self.policy.fallback or whole >= min(len(sweeps), ENOUGH_ROWS):
+            return length
+        reply = max(FIRST_TOKENS, *(GROWTH * len(sweep.draft.trace.tokens) for sweep in sweeps))
+        span = min(max(len(sweep.prompt) for sweep in sweeps) + reply, length)
+        return span if self.room.slots(span) >= 2 * whole else length
 
     @contextmanager
     def decoding(self, slots: int, length: int) -> Iterator[Decoder]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ponder.engine.room import LARGEST_PIECE
 from ponder.models.attention import Layer, Plan, attend, mask_bias, working_dtype
 from ponder.models.policy import Policy
-from ponder.models.tree import merge
+from ponder.models.tree import merge, shared_length
 from ponder.models.tree_plan import TreePlan
 
 
@@ -40,10 +40,7 @@ class PooledDecoder:
             self._seat(waiting.pop())
             states.append(self._last[2])
         while waiting:
-            batch = [waiting.pop()]
-            while waiting and sum(map(len, batch)) + len(waiting[-1]) <= self.piece:
-                batch.append(waiting.pop())
-            states += self._prefill(batch)
+            states += self._prefill(*self._gather(waiting))
         return torch.stack(states)
 
     def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
@@ -70,10 +67,26 @@ class PooledDecoder:
         inputs = self.policy.tensor(tokens)[:, None]
         return self.policy.run(inputs, position_ids=positions[:, None], plan=plan)[:, 0]
 
-    def _prefill(self, prompts: list[list[int]]) -> list[Tensor]:
-        """Several short prompts in one pass, or a long one in pieces."""
-        first, self._last = len(self.lengths), None
-        for done in range(0, len(prompts[0]), self.piece):
+    def _gather(self, waiting: list[list[int]]) -> tuple[list[list[int]], int]:
+        """The prompts for one prefill, from the end of a list, and how many tokens all share with the last seated."""
+        last = self._last[0] if self._last else []
+        batch = [waiting.pop()]
+        merged, known = len(batch[0]), shared_length(last, batch[0][:-1])  # a prompt's last token gives its state
+        while waiting:
+            merged += len(waiting[-1]) - shared_length(batch[-1], waiting[-1])
+            if merged - (common := min(known, shared_length(last, waiting[-1][:-1]))) > self.piece:
+                break
+            batch.append(waiting.pop())
+            known = common
+        return batch, known
+
+    def _prefill(self, prompts: list[list[int]], known: int) -> list[Tensor]:
+        """Several short prompts in one pass, or a long one in pieces. The first `known` tokens are only copied."""
+        first = len(self.lengths)
+        if self._last:
+            self.pool[:, :, first : first + len(prompts), :, :known] = self._last[1][:, :, None, :, :known]
+        self._last = None
+        for done in range(known, len(prompts[0]), self.piece):
             states = self._piece([prompt[done : done + self.piece] for prompt in prompts], first, done)
         for prompt in prompts:
             self._seat(prompt)

@@ -49,11 +49,11 @@ class Room:
             )
 
     def slots(self, length: int) -> int:
-        """How many sequences of this length run at once. Packed weights are worth up to a quarter of them."""
+        """How many sequences of this length run at once. Packed weights are worth up to a third of them."""
         self.require(length)
         slot = self.slot(length)
         slots, packing = max(self.limit // slot, 1), -(-linear.packed_bytes(self.policy.core) // slot)
-        return min(slots - packing * (4 * packing <= slots), MAX_ROWS)
+        return min(slots - packing * (3 * packing <= slots), MAX_ROWS)
 
     def together(self, prompts: int, width: int) -> bool:
         """Whether so many prompts, of up to `width` tokens, may start in one step."""

@@ -1,5 +1,6 @@
 """Continuous batching. Replies with the same history share one row, and part when their tokens differ."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -24,10 +25,12 @@ def schedule(
     tick: Tick,
     done: Callable[[Sweep], None] = lambda sweep: None,
     arrivals: Callable[[], Sequence[Sweep]] = tuple,
+    length: float = math.inf,
 ) -> None:
     """`extend` gives a token to every sweep in some rows, from those rows' states.
 
-    `arrivals` may add sweeps between steps, and `tick` may withdraw some by marking them finished.
+    `arrivals` may add sweeps between steps, and `tick` may withdraw some by marking them finished. A sweep that
+    grows past `length` tokens is left unfinished.
     """
     waiting = deque(_alike(sweeps))
     rows: list[_Row] = []
@@ -58,6 +61,8 @@ def schedule(
                 back = fed[parent] - draft.known
                 if sweep.finished:
                     done(sweep)
+                elif len(sweep.prompt) + len(draft.trace.tokens) > length:
+                    continue
                 elif (back and not decoder.can_undo) or draft.known == len(draft.trace.tokens):
                     waiting.appendleft([sweep])  # for a prefill of all that it has so far
                 else:
