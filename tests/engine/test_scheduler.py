@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import tiny
 import torch
@@ -99,7 +101,7 @@ def test_a_system_prompt_is_computed_once_however_long_it_is(name, shared, monke
 @pytest.mark.parametrize("budgets", [(None,), (Budget(60), Budget(9), Budget(0))], ids=["plain", "budgets"])
 def test_under_a_generous_cap_short_slots_come_first_and_give_the_same_traces(budgets, monkeypatch):
     monkeypatch.setattr("ponder.engine.engine.FIRST_TOKENS", 8)
-    monkeypatch.setattr("ponder.engine.engine.MAX_ROWS", 25)
+    monkeypatch.setattr("ponder.engine.engine.ENOUGH_ROWS", 12)
     policy, limit = tiny.policy(eos=range(6, 16)), 2 * (700 * TOKEN_BYTES + ROW_BYTES)
 
     def traces(engine):
@@ -113,8 +115,26 @@ def test_under_a_generous_cap_short_slots_come_first_and_give_the_same_traces(bu
     seen = watch(policy)
     assert traces(tight) == expected
     pools = [pool for _, pool in seen if pool is not None]
-    assert max(pool.shape[2] for pool in pools) == 25
+    assert max(pool.shape[2] for pool in pools) == 24
     assert max(pool.nbytes for pool in pools) <= limit
+
+
+def test_a_pool_is_given_back_before_the_next_is_prepared(monkeypatch):
+    monkeypatch.setattr("ponder.engine.engine.FIRST_TOKENS", 4)
+    engine, decoders = Engine(tiny.policy(), 200 * TOKEN_BYTES), []
+    kind = engine.decoder_kind
+
+    def packed(spare):
+        assert not any(each() for each in decoders)
+        return {}
+
+    def watched(*arguments):
+        decoders.append(weakref.ref(decoder := kind(*arguments)))
+        return decoder
+
+    engine._packed, engine.decoder_kind = packed, watched
+    engine.generate([Request([40], range(4))], Sampling(150))
+    assert len(decoders) > 2
 
 
 def test_a_padded_batch_takes_prompts_of_like_lengths(monkeypatch):
@@ -178,6 +198,12 @@ def test_the_plain_format_stops_at_the_end_of_the_answer():
     script = policy.chat.tokenizer("<answer>4</answer> User:").input_ids
     [[trace]] = Engine(policy).generate([Request([40], [0])], Sampling(30), lambda trace, _: script[len(trace.tokens)])
     assert (policy.chat.decode(trace.tokens), trace.stop) == ("<answer>4</answer>", "stop")
+
+
+def test_a_window_may_close_on_nothing_before_any_token():
+    policy = Policy(tiny.model(), ChatFormat(tiny.tokenizer(None)))
+    [[trace]] = Engine(policy).generate([Request([40], [0], Budget(0, style="window", closing=""))], Sampling(5))
+    assert (trace.thinking, len(trace.tokens), any(trace.forced)) == (0, 5, False)
 
 
 def test_overlong_prompts_are_left_out_whole_and_counted(policy, caplog):

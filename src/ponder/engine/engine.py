@@ -17,7 +17,7 @@ from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.pooled import PooledDecoder
-from ponder.engine.room import MAX_ROWS, Room, StockRoom
+from ponder.engine.room import Room, StockRoom
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
 from ponder.engine.stock import StockDecoder
@@ -89,18 +89,21 @@ class Engine:
         if self.decoder_kind is StockDecoder:  # whose batches are padded
             sweeps = sorted(sweeps, key=lambda sweep: -len(sweep.prompt))
 
-        def extend(rows: list[list[Sweep]], states: Tensor) -> None:
-            self.draw(decoder, sampling, steer, rows, self.policy.head(states))
+        def write(some: list[Sweep], slots: int, span: int) -> None:
+            def extend(rows: list[list[Sweep]], states: Tensor) -> None:
+                self.draw(decoder, sampling, steer, rows, self.policy.head(states))
 
-        # Sweeps that outgrow their slots wait for the others, so those are not all taken on at once.
-        size = MAX_ROWS if self._span(sweeps, length) < length else len(sweeps)
+            with self.decoding(slots, span) as decoder:
+                schedule(decoder, self.room, some, extend, tick, done, length=span)
+
+        # Sweeps that outgrow their slots wait for the others, and an interruption would lose them all.
+        size = 2 * ENOUGH_ROWS if self._span(sweeps, length) < length else len(sweeps)
         for start in range(0, len(sweeps), size or 1):
             while unfinished := [sweep for sweep in sweeps[start : start + size] if not sweep.finished]:
                 span = self._span(unfinished, length)
                 slots = min(self.room.slots(span), len(unfinished))
                 try:
-                    with self.decoding(slots, span) as decoder:
-                        schedule(decoder, self.room, unfinished, extend, tick, done, length=span)
+                    write(unfinished, slots, span)
                 except RuntimeError as error:
                     if not memory.is_exhausted(error) or slots <= 1:
                         raise
@@ -110,12 +113,11 @@ class Engine:
 
     def _span(self, sweeps: Sequence[Sweep], length: int) -> int:
         """The length of the slots. If few whole ones fit, shorter ones come first: most replies end early."""
-        whole = self.room.slots(length)
-        if self.policy.fallback or whole >= min(len(sweeps), ENOUGH_ROWS):
+        if self.policy.fallback or self.room.slots(length) >= min(len(sweeps), ENOUGH_ROWS):
             return length
-        reply = max(FIRST_TOKENS, *(GROWTH * len(sweep.draft.trace.tokens) for sweep in sweeps))
-        span = min(max(len(sweep.prompt) for sweep in sweeps) + reply, length)
-        return span if self.room.slots(span) >= 2 * whole else length
+        prompt = max(len(sweep.prompt) for sweep in sweeps)  # which is read again, so a longer one waits longer
+        span = prompt + max(FIRST_TOKENS, prompt, *(GROWTH * len(sweep.draft.trace.tokens) for sweep in sweeps))
+        return span if 2 * self.room.slot(span) <= self.room.slot(length) else length
 
     @contextmanager
     def decoding(self, slots: int, length: int) -> Iterator[Decoder]:

@@ -129,7 +129,7 @@ class Draft:
         return "stop" if self._has_stop_text() else "length" if full else None
 
     def _has_stop_text(self) -> bool:
-        if not (text := self.spelling.stop_text) or (self.budget and self.reader.inside):
+        if not (text := self.spelling.stop_text) or not self.starts or (self.budget and self.reader.inside):
             return False
         return self.reader.text.find(text.encode(), max(0, self.starts[-1] - len(text) + 1)) >= 0
 

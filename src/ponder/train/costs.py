@@ -58,7 +58,8 @@ class Costs:
         return Cost(fixed + share * self.whole[0] + (self.prefix if level == "none" else 0), each + passing, pair)
 
     def _kept(self, level: Recompute) -> tuple[float, float]:
-        length = min(pairs.TOKENS, (self.policy.context or 1024) // 2) if self.policy.fallback else 8
+        # Half of a context would be a model's width, and be taken for a length.
+        length = min(pairs.TOKENS, (self.policy.context or 1024) * 3 // 7) if self.policy.fallback else 8
         with self._recomputing(level):
             once, twice = (_kept_for_tokens(self.policy, count * length) for count in (1, 2))
         return max(2 * once - twice, 0), max(twice - once, 0) / length
