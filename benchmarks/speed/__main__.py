@@ -6,6 +6,7 @@ python -m benchmarks.speed cpu --data GSM8K_FILE
 import argparse
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -142,8 +143,8 @@ def peak(laps: list[Lap]) -> int:
 
 def _apart(function, *arguments) -> None:
     """In another process, so that the memory that it takes is given back."""
-    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, torch.multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
