@@ -108,7 +108,8 @@ def _plan(
         return {"kv_gb": settle("kv_gb", kv_gb, most_kv)}
 
     taken = rest + model.learning(shards)
-    costs, room = Costs(policy, longest, max(prompts) if shards == 1 else 0), (allowed - taken) * USABLE
+    room, longest_prompt = (allowed - taken) * USABLE, max(prompts)
+    costs = Costs(policy, longest, longest_prompt if shards == 1 else 0)
 
     def worthwhile(level: Recompute, usual: int, prompt: int) -> int:
         """A batch counts its prompt, and needs room beside it: more, if it has to compute that prompt again."""
@@ -116,7 +117,7 @@ def _plan(
             return usual
         if level == "none" and shards == 1:
             return max(usual, prompt + usual // 2)
-        return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - max(prompts))))
+        return max(usual, min(PROMPTS_LONG * prompt, prompt + settings.group_size * (longest - longest_prompt)))
 
     least = partial(worthwhile, usual=SMALLEST_BATCH[not gpu], prompt=median_low(prompts))
     choices = [(level, settings.batch_tokens or least(level)) for level in get_args(Recompute)]
@@ -133,7 +134,7 @@ def _plan(
         advice = shortening(settings, cost.longest_in(room), longest)
         advice += ["--recompute layers would need less."] * (level != "layers")
         raise refusal(settings, earlier, taken + cost.of(longest) / USABLE, allowed, advice + smaller)
-    batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu], max(prompts)))
+    batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu], longest_prompt))
     return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
 

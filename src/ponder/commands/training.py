@@ -44,7 +44,7 @@ def _reinforce(settings: GrpoSettings, rewards: Routed, load_rewards: Callable[[
         judges = [each for each in load_rewards() if isinstance(each, Local)]
         prompted = setup.prompts(settings, policy, problems, largest)
         longest = longest_rollout(policy.chat, prompted, settings.max_tokens, budgets)
-        lengths = [len(each.prompt) for each in prompted]
+        lengths = [each.length for each in prompted]
         settings, engine = setup.start_engine(settings, policy, earlier, longest, lengths)
         for judge in judges:  # whose own plans knew nothing of the optimiser
             judge.engine.room.limit = min(judge.engine.room.limit, engine.room.limit)

@@ -33,7 +33,7 @@ def roll_out(
     chat = engine.policy.chat
     drawn = [budgets[derive_seed(seed, "budget", i) % len(budgets)] if budgets else None for i in range(len(problems))]
     longest = {budget: longest_reply(chat, sampling.max_tokens, budget) for budget in set(drawn)}
-    own = team.deal([len(each.prompt) + count * longest[budget] for each, budget in zip(problems, drawn, strict=True)])
+    own = team.deal([each.length + count * longest[budget] for each, budget in zip(problems, drawn, strict=True)])
     requests = [Request(problems[i].prompt, [derive_seed(seed, i, n) for n in range(count)], drawn[i]) for i in own]
 
     def check(request: int, trace: Trace) -> None:

@@ -17,6 +17,10 @@ class Prompted:
     def prompt(self) -> list[int]:
         return self._ids.tolist()
 
+    @property
+    def length(self) -> int:
+        return len(self._ids)
+
 
 def prompt_all(
     chat: Spelling,
@@ -31,7 +35,7 @@ def prompt_all(
     if context and (left := context - longest_reply(chat, max_tokens, budget)) < limit:
         limit, cure = left, f"The model holds {context} in all: lower --max-tokens{' or the budget' * bool(budget)}"
     prompted = (Prompted(problem, chat.prompt(problem.messages)) for problem in problems)
-    kept = [each for each in prompted if len(each.prompt) <= limit]
+    kept = [each for each in prompted if each.length <= limit]
     if not kept:
         raise PonderError(f"Every prompt is longer than the {max(limit, 0)} tokens allowed. {cure}.")
     if dropped := len(problems) - len(kept):

@@ -140,7 +140,7 @@ class Grpo:
 
 
 def longest_rollout(chat: Spelling, problems: Sequence[Prompted], max_tokens: int, budgets: Sequence[Budget]) -> int:
-    return max(len(each.prompt) for each in problems) + longest_reply(chat, max_tokens, next(iter(budgets), None))
+    return max(each.length for each in problems) + longest_reply(chat, max_tokens, next(iter(budgets), None))
 
 
 def _entropy(groups: Sequence[Group]) -> float | None:
