@@ -5,11 +5,10 @@ import subprocess
 import sys
 from functools import partial
 
-import psutil
 import pytest
 import torch
 
-from ponder.models import container, heap, memory
+from ponder.models import container, memory
 from ponder.models.load import load_policy
 
 CPU, UNLIMITED = torch.device("cpu"), 9223372036854771712
@@ -51,18 +50,22 @@ def test_a_control_groups_limit_counts(membership, files, limit, monkeypatch, tm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-def test_a_limit_on_addresses_counts(monkeypatch):
-    monkeypatch.setattr(heap, "keep_freed", lambda: pytest.fail("the heap would keep its holes"))
-    process = psutil.Process()
-    before = process.rlimit(psutil.RLIMIT_AS)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 5 * 10**8, before[1]))
-    try:
-        for cap in (None, 10**10):
-            taken, allowed = memory.standing(CPU, cap)
-            assert allowed - taken == pytest.approx(5e8, rel=0.2)
-        memory.tune_allocator(CPU)
-    finally:
-        process.rlimit(psutil.RLIMIT_AS, before)
+def test_a_limit_on_addresses_counts():
+    # In a process of its own: this one's size moves with what earlier tests have left in it.
+    script = """
+import mmap, psutil, pytest, torch
+from ponder.models import heap, memory
+cpu, process = torch.device("cpu"), psutil.Process()
+process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 5 * 10**8,) * 2)
+for cap in (None, 10**10):
+    taken, allowed = memory.standing(cpu, cap)
+    mmap.mmap(-1, int(0.98 * (allowed - taken))).close()
+    with pytest.raises(OSError, match="Cannot allocate memory"):
+        mmap.mmap(-1, int(1.02 * (allowed - taken)))
+heap.keep_freed = lambda: pytest.fail("the heap would keep its holes")
+memory.tune_allocator(cpu)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs GNU's OpenMP")
