@@ -10,6 +10,7 @@ from ponder.core.records import Sampling
 from ponder.engine import Request
 from ponder.models.compiled import library
 from ponder.train.batch import Example
+from ponder.train.batching import Batching
 from ponder.train.passes import Passes
 
 needs_compiler = pytest.mark.skipif(not library.is_available(), reason="needs Linux and gcc")
@@ -34,7 +35,7 @@ def assert_trains_as_stock(policy, stock, lengths=(3, 30, 14), recompute="none")
     rng = random.Random(1)
     prompts, start = [tokens(rng, 9), tokens(rng, 15)], tokens(rng, 2)
     examples = [Example(prompt, start + tokens(rng, n)) for prompt in prompts for n in lengths]
-    got = Passes(policy, Sampling(1), 2000, recompute).run(examples, lambda values, _: values.sum())
+    got = Passes(policy, Sampling(1), Batching(2000, recompute)).run(examples, lambda values, _: values.sum())
     expected = torch.cat([tiny.stock_log_probs(stock, each.prompt, each.completion) for each in examples])
     expected.sum().backward()
     torch.testing.assert_close(got.cpu(), expected.detach(), atol=2e-4, rtol=0)

@@ -25,6 +25,8 @@ TRAINING = {
     "equal-rewards": ("grpo", GRPO | {"steps": 6, "prompts_per_step": 2, "reward": f"{REWARDS}:seldom"}),
     "one-problem": ("grpo", GRPO | {"prompts_per_step": 1, "model": "experts"}),
     "lora": ("grpo", GRPO | {"lora": 1, "kl": 0.1, "recompute": "layers", "model": "qwen2"}),  # some shards are empty
+    # Its sequences have 59 to 63 tokens, so at times one rank recomputes and the other does not.
+    "long-ones": ("grpo", GRPO | {"budgets": [0, 4], "max_tokens": 3, "recompute": "layers", "recompute_above": 60}),
     "ppo": ("grpo", GRPO | {"algorithm": "ppo", "minibatches": 2}),
     "gspo": (
         "grpo",

@@ -28,6 +28,7 @@ from ponder.models.compiled import library
 from ponder.models.load import load_policy
 from ponder.models.policy import Policy
 from ponder.thinking.prompts import prompt_all
+from ponder.train.batching import Batching
 from ponder.train.costs import Costs
 from ponder.train.passes import Passes
 
@@ -254,7 +255,7 @@ def test_sequences_too_long_are_refused_with_a_length_that_fits(grpo, free):
 @pytest.mark.parametrize("name", ["sinks", "latent", "own-attention"])
 def test_what_a_models_own_attention_takes_for_pairs_of_tokens_is_planned_for(name, length, level):
     policy = tiny.policy(name, max_position_embeddings=4096)
-    passes, cost = Passes(policy, Sampling(1), length, level), Costs(policy, length).at(level)
+    passes, cost = Passes(policy, Sampling(1), Batching(length, level)), Costs(policy, length).at(level)
     assert cost.of(length) / 2 < memory.peak_of(lambda: passes.rehearse(length - 1)) < cost.of(length)
     assert cost.longest_in(cost.of(700) + 1) == cost.tokens_in(cost.of(700) + 1, 700) == 700
 
@@ -263,7 +264,7 @@ def test_masks_are_planned_for_once_a_sequence_passes_the_window(free, tmp_path)
     model = tiny.save(tmp_path, "uneven-layers", num_hidden_layers=6, sliding_window=600, max_position_embeddings=4096)
     policy, settings = load_policy(model, CPU), SftSettings(model="m", data="d", out="o", device="cpu")
     assert Costs(policy, 600).at("none").pair == 0
-    free(memory.peak_of(lambda: Passes(policy, Sampling(1), 4000).rehearse(3999)))
+    free(memory.peak_of(lambda: Passes(policy, Sampling(1), Batching(4000)).rehearse(3999)))
     assert planning.plan(settings, policy, 4000, {})["recompute"] == "cheap"
     free(60 * MB)
     with pytest.raises(ponder.PonderError, match="lower --max-length"):
@@ -294,6 +295,33 @@ def test_layers_are_recomputed_to_share_long_prompts_only_if_most_are_long(free)
     assert [plan["recompute"] for plan in plans] == ["cheap", "layers"]
 
 
+@pytest.mark.parametrize("name", ["llama", "sinks"])
+def test_one_long_sequence_does_not_make_the_short_ones_recompute(name, free):
+    policy = tiny.policy(name, num_hidden_layers=12, max_position_embeddings=4096)
+    settings = SftSettings(model="m", data="d", out="o", device="cpu")
+    free(size := int(Costs(policy, 2000).at("none").of(1500)))
+    plan = planning.plan(settings, policy, 2000, {})
+    assert plan["recompute"] != "none"
+    assert 1024 < plan["recompute_above"] < 1500
+    passes = Passes(policy, Sampling(1), Batching.of(settings.model_copy(update=plan)))
+    assert size / 3 < memory.peak_of(lambda: passes.rehearse(1999)) < size
+    asked = settings.model_copy(update={"recompute": "layers"})
+    assert "recompute_above" not in planning.plan(asked, policy, 2000, {})
+
+
+def test_a_resumed_run_recomputes_the_same_sequences_while_they_fit(free):
+    policy, settings = tiny.policy(num_hidden_layers=12), SftSettings(model="m", data="d", out="o", device="cpu")
+
+    def plan(size, earlier):
+        free(size * MB)
+        return planning.plan(settings, policy, 2000, earlier | {"device": "cpu"})
+
+    first = plan(40, {})
+    assert plan(38, first) == plan(500, first) == first
+    assert plan(25, first)["recompute_above"] < first.pop("recompute_above")
+    assert plan(40, first) == first
+
+
 def test_prompts_are_held_in_a_few_bytes_a_token():
     chat = tiny.policy().chat
     problems = [Problem(str(n), [{"role": "user", "content": "x" * 1000}]) for n in range(100)]
@@ -319,16 +347,36 @@ def test_the_batch_that_is_tried_first_is_full(longest, padded, lengths, monkeyp
     policy, batches = tiny.policy(), []
     if padded:
         policy.fall_back("a test")
-    monkeypatch.setattr(Passes, "_batch", lambda self, examples, *_: batches.append([len(e.tokens) for e in examples]))
-    Passes(policy, Sampling(1), 100).rehearse(longest)
+    monkeypatch.setattr(Passes, "_batch", lambda self, one, *_: batches.append([len(e.tokens) for e in one.examples]))
+    Passes(policy, Sampling(1), Batching(100)).rehearse(longest)
     assert batches == lengths
+
+
+def test_batches_that_recompute_and_those_that_do_not_are_both_tried(monkeypatch):
+    batches = []
+    monkeypatch.setattr(Passes, "_batch", lambda self, batch, *_: batches.append(batch))
+    Passes(tiny.policy(), Sampling(1), Batching(100, "layers", 30)).rehearse(39)
+    tried = [([len(each.tokens) for each in batch.examples], batch.batching.recompute) for batch in batches]
+    assert tried == [([40, 40], "layers"), ([33] * 3, "layers"), ([30], "none")]
+
+
+def test_less_memory_ends_the_batches_that_recompute_nothing_before_it_shrinks_any():
+    steps = [Batching(200, "cheap", 50)]
+    while smaller := steps[-1].smaller(100):
+        steps.append(smaller)
+    assert steps[1:] == [
+        Batching(200, "cheap"),
+        Batching(100, "cheap"),
+        Batching(100, "layers"),
+        Batching(50, "layers"),
+    ]
 
 
 @pytest.mark.parametrize("name", ["llama", "dynamic-rope"])
 def test_planning_and_trying_need_no_large_vocabulary(name):
     policy = tiny.policy(name, vocab_size=12)
     assert Costs(policy).at("none")[1] > 0
-    Passes(policy, Sampling(1), 400).rehearse(3)
+    Passes(policy, Sampling(1), Batching(400), discard=lambda: None).rehearse(3)
     assert policy.core.get_input_embeddings().weight.grad[6:].any(1).all()
 
 

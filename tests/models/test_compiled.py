@@ -34,6 +34,7 @@ from ponder.models.head import Head
 from ponder.models.recompute import recomputing
 from ponder.models.tree import merge
 from ponder.train.batch import Example
+from ponder.train.batching import Batching
 from ponder.train.costs import Costs
 from ponder.train.optimiser import Optimiser
 from ponder.train.passes import Passes
@@ -269,7 +270,7 @@ def gradient(name, dtype=torch.bfloat16, recompute="none"):
     policy.model.load_state_dict(tiny.model(name, torch.bfloat16, **WIDE).state_dict())
     optimiser = Optimiser(policy.trainable(), 1.0)
     examples = [Example(list(range(6, 90)), list(range(start, start + 150))) for start in range(6, 12)]
-    Passes(policy, Sampling(1), 600, recompute).run(examples, lambda values, _: values.sum())
+    Passes(policy, Sampling(1), Batching(600, recompute)).run(examples, lambda values, _: values.sum())
     return torch.cat([master.grad.flatten() for master in optimiser.masters.values()])
 
 

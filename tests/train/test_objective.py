@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from ponder.core.algorithms import Algorithm
 from ponder.core.records import Group, Problem, Sampling, Score, Trace
 from ponder.engine import Engine, Request
+from ponder.train.batching import Batching
 from ponder.train.critic import Critic
 from ponder.train.losses import advantages, clipped_surrogate, kl_estimate, length_penalty
 from ponder.train.objective import Objective
@@ -59,7 +60,7 @@ def prepared(groups, passes):
 
 def ours(groups, now, old, reference, kl, temperature=1.0, batch_tokens=1000, **options):
     policy = tiny.policy(dtype=now.dtype)
-    passes = Passes(policy, Sampling(1, temperature), batch_tokens)
+    passes = Passes(policy, Sampling(1, temperature), Batching(batch_tokens))
     objective = Objective(groups, passes, Algorithm(kl=kl, **options), CAP)
     become(policy.model, reference)
     start = Reference(policy)
@@ -165,10 +166,13 @@ def test_each_presets_gradient_is_its_formulas(name, low, high, changes, kl, off
 @pytest.mark.parametrize("off_policy", [False, True])
 def test_ppos_two_gradients_are_the_formulas(off_policy):
     groups, (now, old, reference) = make_groups(), three_policies(off_policy)
-    policy, critic = tiny.policy(dtype=torch.float64), Critic(tiny.policy(dtype=torch.float64), 25, "none", 1e9)
+    policy, critic = tiny.policy(dtype=torch.float64), Critic(tiny.policy(dtype=torch.float64), Batching(25), 1e9)
     torch.nn.init.normal_(critic.head.weight, std=0.1)
     objective = Objective(
-        groups, Passes(policy, Sampling(1), 25), Algorithm(algorithm="ppo", kl=0.04, gamma=0.9, gae_lambda=0.8), CAP
+        groups,
+        Passes(policy, Sampling(1), Batching(25)),
+        Algorithm(algorithm="ppo", kl=0.04, gamma=0.9, gae_lambda=0.8),
+        CAP,
     )
     become(policy.model, reference)
     start = Reference(policy)
@@ -295,7 +299,7 @@ def test_masked_replies_leave_the_denominator():
 def test_one_pass_runs_over_each_teaching_prompt_once_and_logits_come_in_chunks(monkeypatch):
     monkeypatch.setattr("ponder.train.passes.MOST_ROWS", 4)
     policy, groups = tiny.policy(), make_groups()
-    passes, inputs, heads = Passes(policy, Sampling(1), 1000), [], []
+    passes, inputs, heads = Passes(policy, Sampling(1), Batching(1000)), [], []
     policy.core.model.embed_tokens.register_forward_pre_hook(lambda _, args: inputs.append(args[0].numel()))
     policy.core.lm_head.register_forward_pre_hook(lambda _, args: heads.append(len(args[0])))
     prepared(groups, passes).backward()
@@ -322,7 +326,7 @@ def test_sampler_and_trainer_agree_before_and_after_a_large_update(filters):
     for _ in range(2):
         [traces] = engine.generate([Request([40, 41, 42], range(4))], sampling)
         group = Group(Problem("", []), traces, [], [Score(reward, None) for reward in range(4)])
-        metrics = prepared([group], Passes(policy, sampling, 100)).backward()
+        metrics = prepared([group], Passes(policy, sampling, Batching(100))).backward()
         assert metrics["sampler_gap"] < 1e-5
         optimiser.update(0.05)
         replies += [tuple(trace.tokens) for trace in traces]
@@ -335,6 +339,6 @@ def test_training_uses_the_sampled_ids_even_where_the_tokenizer_would_split_them
     assert policy.chat.tokenizer(policy.chat.decode(apart)).input_ids != apart
     traces = [Trace([40], ids, [0.0] * len(ids), [False] * len(ids)) for ids in (apart, [9])]
     group = Group(Problem("", []), traces, [], [Score(1, True), Score(0, False)])
-    objective = prepared([group], Passes(policy, Sampling(1), 100))
+    objective = prepared([group], Passes(policy, Sampling(1), Batching(100)))
     objective.backward()
     torch.testing.assert_close(objective.old[:2], tiny.stock_log_probs(tiny.model(), [40], apart).detach())

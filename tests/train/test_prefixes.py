@@ -20,6 +20,7 @@ from ponder.models.policy import Policy
 from ponder.models.tree import merge
 from ponder.train import prefixes
 from ponder.train.batch import Example, pack
+from ponder.train.batching import Batching
 from ponder.train.costs import Costs
 from ponder.train.passes import Passes
 
@@ -39,9 +40,9 @@ def fed(policy):
     return counts
 
 
-def assert_as_stock(policy, stock, examples, limit, recompute="none"):
+def assert_as_stock(policy, stock, examples, limit, recompute="none", above=0):
     counts, weights = fed(policy), torch.randn(sum(len(each.completion) for each in examples))
-    passes = Passes(policy, Sampling(1), limit, recompute)
+    passes = Passes(policy, Sampling(1), Batching(limit, recompute, above))
     got = passes.run(examples, lambda values, places: values @ weights.to(values.device)[places])
     computed = sum(counts)
     expected = torch.cat([tiny.stock_log_probs(stock, each.prompt, each.completion) for each in examples])
@@ -64,6 +65,23 @@ def test_a_prompt_is_computed_once_however_many_batches_its_replies_take(name, m
 @pytest.mark.parametrize("recompute", ["cheap", "layers"])
 def test_nothing_is_carried_where_memory_is_short(recompute):
     assert assert_as_stock(tiny.policy(), tiny.model(), groups(0, 60, (20, 21)), 90, recompute) > 6 * 60
+
+
+@pytest.mark.parametrize("name", ["qwen2", "sinks"])
+@pytest.mark.parametrize("recompute", ["cheap", "layers"])
+def test_only_long_sequences_are_recomputed_and_the_gradient_is_the_same(name, recompute):
+    policy, examples, widths = tiny.policy(name), groups(0, 30, (9, 70, 1, 18, 19)), []
+    policy.core.model.layers[0].input_layernorm.register_forward_hook(lambda *call: widths.append(call[2].numel()))
+    assert_as_stock(policy, tiny.model(name), examples, 200, recompute, above=50)
+
+    def work(some, *batching):
+        widths.clear()
+        Passes(policy, Sampling(1), Batching(*batching)).run(some, lambda values, _: values.sum())
+        return sorted(widths)
+
+    short, long = ([each for each in examples if (len(each.tokens) > 50) == side] for side in (False, True))
+    assert work(examples, 200, recompute, 50) == sorted(work(short, 50) + work(long, 200, recompute))
+    assert len(work(long, 200, recompute)) == 2 * len(work(long, 200))
 
 
 @pytest.mark.parametrize("way", ["blocks", "varlen", pytest.param("tiles", marks=needs_compiler)])
@@ -149,6 +167,6 @@ def test_batches_are_not_parted_for_a_prefix_that_will_not_be_carried():
     seen = fed(policy)
     for recompute in ("none", "cheap"):
         seen.clear()
-        Passes(policy, Sampling(1), 100, recompute).run(groups(0, 10, [20] * 5))
+        Passes(policy, Sampling(1), Batching(100, recompute)).run(groups(0, 10, [20] * 5))
         counts.append(len(seen))
     assert counts == [9, 5]

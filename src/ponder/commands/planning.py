@@ -17,7 +17,7 @@ from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.fields import Recompute, flag
-from ponder.core.run import Row
+from ponder.core.run import PLANNED, Row
 from ponder.core.settings import GrpoSettings, Running, Training
 from ponder.engine.room import KV_SHARE
 from ponder.models import memory, quantized, sizes
@@ -55,13 +55,13 @@ def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
 
 
 def plan(settings: Running, policy: Policy, longest: int, earlier: Row, prompts: Sequence[int] = (0,)) -> Row:
-    """Values for `kv_gb` and, in training, `parallel`, `batch_tokens` and `recompute`. All ranks get the same.
+    """Values for `kv_gb` and, in training, for `parallel` and the batches. All ranks get the same.
 
     No sequence has over `longest` tokens, and `prompts` are lengths. A run that resumes with the same device and
     cap keeps its `earlier` sizes while they fit at all, because sizes affect rounding.
     """
     if (earlier.get("device"), earlier.get("memory")) != (settings.device, settings.memory):
-        earlier = {name: value for name, value in earlier.items() if name not in ("kv_gb", "batch_tokens", "recompute")}
+        earlier = {name: value for name, value in earlier.items() if name not in PLANNED}
     taken, allowed = min(
         team.gather(memory.standing(policy.device, settings.memory)), key=lambda pair: pair[1] - pair[0]
     )
@@ -135,7 +135,14 @@ def _plan(
         advice += ["--recompute layers would need less."] * (level != "layers")
         raise refusal(settings, earlier, taken + cost.of(longest) / USABLE, allowed, advice + smaller)
     batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu], longest_prompt))
-    return {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
+    found = {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
+
+    # A few long sequences should not slow all the others.
+    whole, resumed = costs.at("none").longest_in(room), earlier.get("recompute") == level
+    worth = "recompute_above" in earlier if resumed else whole >= (settings.batch_tokens or least("none"))
+    if level != "none" and (settings.recompute_above or (worth and not settings.recompute)):
+        found["recompute_above"] = settle("recompute_above", whole, math.inf) or None
+    return found
 
 
 def _least(settings: Running, skeleton: Any, ranks: int = 0) -> float:

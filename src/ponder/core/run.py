@@ -23,9 +23,10 @@ from ponder.core.fields import Settings, flag
 FORMAT = 2
 PROBE = f".shared{PARTIAL}"
 LOGS = ("metrics", "samples", "evaluations")
+PLANNED = {"kv_gb", "batch_tokens", "recompute", "recompute_above"}  # from the memory that is free
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 FREE = {"out", "device", "save_every", "eval_every", "track", "patience"}
-FREE |= {"memory", "kv_gb", "batch_tokens", "recompute", "concurrency", "retries", "timeout", "skip_failed", "scorer"}
+FREE |= {"memory", *PLANNED, "concurrency", "retries", "timeout", "skip_failed", "scorer"}
 FREE |= {"devices", "parallel", "rank_timeout"}
 EXTENDABLE = {"steps", "epochs", "samples"}
 

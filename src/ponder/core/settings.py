@@ -153,6 +153,8 @@ class Training(Job):
     """Tokens in one backward pass. It sets memory use, not the gradient. [default: planned]"""
     recompute: Recompute | None = None
     """What the backward pass makes again: none, cheap (all but matrix products) or layers. [default: planned]"""
+    recompute_above: int | None = Field(default=None, ge=1)
+    """Sequences of up to this many tokens recompute nothing, in batches no larger. [default: planned]"""
     parallel: Literal["replicated", "sharded"] | None = None
     """With several devices: replicated has the whole model on each, sharded (FSDP2) a part. [default: planned]"""
     save_every: int | None = Field(default=None, ge=1)

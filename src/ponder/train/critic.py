@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ponder.core.fields import Recompute
 from ponder.core.records import Sampling
 from ponder.models.policy import Policy
 from ponder.train.batch import Example
+from ponder.train.batching import Batching
 from ponder.train.optimiser import Optimiser
 from ponder.train.passes import Passes
 
 
 class Critic(Passes):
-    def __init__(self, body: Policy, batch_tokens: int, recompute: Recompute, max_grad_norm: float) -> None:
+    def __init__(self, body: Policy, batching: Batching, max_grad_norm: float) -> None:
         with torch.no_grad():
             states = body.states([[0]])[0]
         body.rest()
@@ -23,7 +23,7 @@ class Critic(Passes):
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
         self.optimiser = Optimiser(body.trainable() | dict(self.head.named_parameters("value")), max_grad_norm)
-        super().__init__(body, Sampling(1), batch_tokens, recompute, self.optimiser.discard)
+        super().__init__(body, Sampling(1), batching, self.optimiser.discard)
 
     def predict(self, states: Tensor, tokens: Tensor) -> Tensor:
         values: Tensor = self.head(states.to(self.dtype))[:, 0]

@@ -18,6 +18,7 @@ from ponder.models.policy import Policy
 from ponder.thinking.budget import Budget, Spelling, budgets_of, longest_reply
 from ponder.thinking.prompts import Prompted
 from ponder.train import diagnosis
+from ponder.train.batching import Batching
 from ponder.train.checkpoint import Stateful
 from ponder.train.critic import Critic
 from ponder.train.loop import Halt
@@ -42,7 +43,6 @@ class Grpo:
     ) -> None:
         """`policy` is the engine's own, or its sharded twin."""
         assert settings.max_tokens and settings.prompts_per_step and settings.lr, "settings must be resolved"
-        assert settings.batch_tokens and settings.recompute, "memory must be planned"
         self.settings, self.engine, self.problems, self.rewards = settings, engine, problems, rewards
         self.steps, self.prompts, self.lr = settings.steps, settings.prompts_per_step, settings.lr
         self.sampling = Sampling(settings.max_tokens, settings.temperature, settings.top_p, settings.top_k)
@@ -53,11 +53,11 @@ class Grpo:
         if self.prompts < team.size():
             log.warning("Only %d of %d ranks will sample. Raise --prompts-per-step.", self.prompts, team.size())
 
-        memory = settings.batch_tokens, settings.recompute
+        batching = Batching.of(settings)
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
-        self.passes = Passes(policy, self.sampling, *memory, self.optimiser.discard)
+        self.passes = Passes(policy, self.sampling, batching, self.optimiser.discard)
         self.reference = Reference(policy) if settings.kl else None
-        self.critic = Critic(value_model, *memory, settings.max_grad_norm) if value_model else None
+        self.critic = Critic(value_model, batching, settings.max_grad_norm) if value_model else None
         self.state: dict[str, Stateful] = {"": self.optimiser}
         if self.critic:
             self.state["critic/"] = self.critic.optimiser

@@ -83,10 +83,9 @@ class Loop:
     def _train(self, tick: Tick, track: Track) -> Halt | None:
         method, every = self.method, self.settings.save_every
         # A CPU's passes are too slow to rehearse for nothing, and step 1 is as large unless a sequence is larger.
-        if method.passes.policy.device.type != "cpu" or method.longest > method.passes.batch_tokens:
+        if method.passes.policy.device.type != "cpu" or method.longest > method.passes.batching.tokens:
             log.info(Working("trying the largest batch"))
             method.passes.rehearse(method.longest)
-            method.optimiser.discard()
         while True:
             halt = method.review(self.history)
             last = self.step >= method.steps or halt is not None

@@ -8,6 +8,7 @@ from ponder.core.run import Row
 from ponder.core.settings import SftSettings
 from ponder.models.policy import Policy
 from ponder.train import diagnosis
+from ponder.train.batching import Batching
 from ponder.train.checkpoint import Stateful
 from ponder.train.loop import Halt
 from ponder.train.optimiser import Optimiser
@@ -18,14 +19,13 @@ from ponder.train.traces import Traces
 
 class Sft:
     def __init__(self, settings: SftSettings, policy: Policy, examples: Traces) -> None:
-        assert settings.lr and settings.batch_tokens and settings.recompute, "settings must be resolved"
+        assert settings.lr, "settings must be resolved"
         self.settings, self.examples, self.lr = settings, examples, settings.lr
         self.steps = settings.steps or math.ceil(settings.epochs * max(len(examples) / settings.batch_size, 1))
         self.longest = examples.longest
         self.optimiser = Optimiser(policy.trainable(), settings.max_grad_norm)
         self.state: dict[str, Stateful] = {"": self.optimiser}
-        sampling = Sampling(self.longest)
-        self.passes = Passes(policy, sampling, settings.batch_tokens, settings.recompute, self.optimiser.discard)
+        self.passes = Passes(policy, Sampling(self.longest), Batching.of(settings), self.optimiser.discard)
 
     def step(self, number: int, tick: Tick) -> tuple[Row, list[Group]]:
         size, seed = len(self.examples), None if self.settings.in_order else self.settings.seed
