@@ -74,3 +74,9 @@ def test_published_votes(name, single, majority):
     if "math500" in name:
         assert figures["majority"] - figures["settled"] <= 5
         assert figures["settled tokens"] <= 0.15
+
+
+@given(st.from_regex(r"[-+]?0{0,2}[0-9]{1,40}", fullmatch=True), st.integers(-2, 2), st.booleans())
+def test_whole_numbers_are_one_answer_exactly_if_they_are_equal(written, step, negated):
+    other = (int(written) + step) * (-1 if negated else 1)
+    assert equivalent(written, str(other)) == (int(written) == other)

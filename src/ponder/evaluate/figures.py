@@ -18,7 +18,7 @@ T = TypeVar("T")
 def summarise(samples: Samples, least: int = 0) -> Row:
     """With several sets, each figure is the mean of theirs, and `sets` holds their own."""
     found = outcomes(samples)
-    results = [_result(budget, problems, found) for budget, problems in samples.items()]
+    results = curve(samples, found)
     names = sorted({name for problems in samples.values() for name, _ in problems})
     sets = {
         name: [
@@ -30,6 +30,10 @@ def summarise(samples: Samples, least: int = 0) -> Row:
         if len(names) > 1
     }
     return {"results": results, "sets": sets, **_s1(results, samples, least), **_choice(found)}
+
+
+def curve(samples: Samples, found: Outcomes) -> list[Row]:
+    return [_result(budget, problems, found) for budget, problems in samples.items()]
 
 
 def paired(before: Mapping[Key, Outcome], after: Mapping[Key, Outcome]) -> Estimate | None:

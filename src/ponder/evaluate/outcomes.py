@@ -44,12 +44,12 @@ def gather(rows: Iterable[Row]) -> Samples:
     return {budget: dict(sorted(samples[budget].items())) for budget in sorted(samples, key=lambda each: each or 0)}
 
 
-def outcomes(samples: Samples) -> Outcomes:
+def outcomes(samples: Samples, votes: bool = True) -> Outcomes:
     """A sample that the checker failed on is left out, as if it had never been drawn."""
     found: Outcomes = defaultdict(dict)
     for budget, problems in samples.items():
         most = min(map(len, problems.values()))
-        counts = sorted({most, *(2**power for power in range(most.bit_length()))} - {1})
+        counts = sorted({most, *(2**power for power in range(most.bit_length()))} - {1}) if votes else []
         everything = [each for group in problems.values() for each in group]
         methods: list[Method] = ["majority", "settled"]
         methods += ["weighted"] if any(each.get("confidence") is not None for each in everything) else []

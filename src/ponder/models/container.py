@@ -32,7 +32,11 @@ def addresses_left() -> float:
     return math.inf if limit < 0 else limit - process.memory_info().vms
 
 
+def cores() -> int:
+    return int(loky.cpu_count())
+
+
 def limit_threads() -> None:
     """PyTorch starts a thread for each of the machine's cores, and they would spend a CPU quota on waiting."""
-    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (cores := loky.cpu_count()):
-        torch.set_num_threads(cores)
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cores():
+        torch.set_num_threads(cores())

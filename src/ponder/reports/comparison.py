@@ -8,8 +8,8 @@ from ponder.core.events import log
 from ponder.core.fields import flag
 from ponder.core.run import Row, RunFolder
 from ponder.data.splits import digest, question_key
-from ponder.evaluate.figures import paired, summarise
-from ponder.evaluate.outcomes import Key, Outcome, Setting, gather, outcomes
+from ponder.evaluate.figures import curve, paired
+from ponder.evaluate.outcomes import Key, Outcome, gather, outcomes
 from ponder.reports import wording
 from ponder.reports.charts import Chart, series
 from ponder.reports.evaluation import BANDS, TOKENS
@@ -41,7 +41,8 @@ def add_comparison(page: Page, folders: Mapping[str, RunFolder]) -> list[Row]:
     sets: dict[str, str] = {}
     runs = [_Run(name, folder, sets) for name, folder in folders.items()]
     samples = {run.name: gather(run.rows()) for run in runs}
-    curves = {name: summarise(each)["results"] for name, each in samples.items() if each}
+    found = {name: outcomes(each, votes=False) for name, each in samples.items()}
+    curves = {name: curve(each, found[name]) for name, each in samples.items() if each}
     steps = {run.name: list(run.folder.read("evaluations")) for run in runs}
     by_tokens = [series(name, results, "total_tokens", label="budget") for name, results in curves.items()]
     by_step = [series(name, rows, "step") for name, rows in steps.items()]
@@ -52,10 +53,7 @@ def add_comparison(page: Page, folders: Mapping[str, RunFolder]) -> list[Row]:
         ]
     )
     page.table(wording.results_table("run, at its largest budget", {name: each[-1] for name, each in curves.items()}))
-    scores = {
-        name: {setting.budget: each for setting, each in outcomes(own).items() if setting == Setting(setting.budget)}
-        for name, own in samples.items()
-    }
+    scores = {name: {setting.budget: each for setting, each in own.items()} for name, own in found.items()}
     differences = []
     for other in runs[1:]:
         page.heading(f"{other.name} against {runs[0].name}")

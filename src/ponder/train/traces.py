@@ -2,15 +2,20 @@
 
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
 from ponder.core.records import THINK_CLOSE, Problem
 from ponder.data.graded import is_cut
+from ponder.models import container
 from ponder.models.chat import ANSWER_CLOSE, ANSWER_OPEN, ChatFormat, with_usual_tags
 from ponder.models.policy import Policy
 from ponder.thinking.traces import is_tagged, is_unclosed, tagged, untagged
 from ponder.train.batch import Example
+
+AT_ONCE = 512
 
 
 class Traces:
@@ -22,12 +27,16 @@ class Traces:
             limit, cure = policy.context, "That is all the model holds"
         chat = policy.chat
         with_tags = _wants_tags(chat, problems, form)
-        self._ids: list[tuple[array[int], array[int]]] = []  # a ninth of the memory of lists
-        for place, problem in enumerate(problems):
-            log.info(Working("reading the traces", place, len(problems)))
-            prompt, completion = chat.prompt(problem.messages), _completion(chat, problem, with_tags)
-            if len(prompt) + len(completion) <= limit:
-                self._ids.append((array("I", prompt), array("I", completion)))
+
+        def read(problem: Problem) -> "tuple[array[int], array[int]]":  # a ninth of the memory of lists
+            return array("I", chat.prompt(problem.messages)), array("I", _completion(chat, problem, with_tags))
+
+        self._ids: list[tuple[array[int], array[int]]] = []
+        with ThreadPoolExecutor(max(container.cores() // team.neighbours(), 1)) as pool:  # tokenizers release the GIL
+            for start in range(0, len(problems), AT_ONCE):
+                log.info(Working("reading the traces", start, len(problems)))
+                pairs = pool.map(read, problems[start : start + AT_ONCE])
+                self._ids += [pair for pair in pairs if sum(map(len, pair)) <= limit]
         if not self._ids:
             raise PonderError(f"Every trace is longer than {limit} tokens. {cure}.")
         if dropped := len(problems) - len(self):

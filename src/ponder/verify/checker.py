@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
@@ -20,6 +21,7 @@ from ponder.verify.statement import Form
 
 _log = logging.getLogger(__name__)
 AT_ONCE = 4096
+_WHOLE = re.compile(r"0|-?[1-9][0-9]*")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def answer_of(reply: Reply) -> str | None:
 
 def equivalent(one: str, other: str) -> bool:
     """Whether each of two answers would be right if the other were the gold. It never waits for SymPy."""
+    if _WHOLE.fullmatch(one) and _WHOLE.fullmatch(other):  # most are, and a vote compares every pair
+        return one == other
     try:
         return same(one, other, deep=False) and same(other, one, deep=False)
     except Exception:  # as in `judge`; the two then count as different answers

@@ -1,5 +1,6 @@
 """Whether an answer equals the gold answer. The gold's form decides how both are read."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -27,6 +28,7 @@ def same(answer: str, gold: str, *, deep: bool = True) -> bool:
         return False
 
 
+@functools.lru_cache(maxsize=4096)
 def squeeze(text: str) -> str:
     """Tidy text without the spaces and braces that change nothing."""
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"([_^])\{(\w)\}", r"\1\2", plain(text)))

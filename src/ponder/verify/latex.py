@@ -145,6 +145,7 @@ def ungroup(text: str) -> str:
     return _GROUPED.sub(join, text)
 
 
+@functools.lru_cache(maxsize=4096)
 def plain(text: str) -> str:
     """Tidy text without its \\text wrappers."""
     return " ".join(re.sub(r"\\text ?\{((?:[^{}]|\{[^{}]*\})*)\}", r" \1 ", text).split())

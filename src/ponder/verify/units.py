@@ -1,5 +1,6 @@
 """Units, currencies and percentages: taking them off a value, and converting between them."""
 
+import functools
 import re
 from collections import Counter
 from fractions import Fraction
@@ -80,6 +81,7 @@ def _look_up(word: str) -> tuple[str, Fraction] | None:
     return _KNOWN.get(word.lower()) or _KNOWN.get(word.lower().removesuffix("s"))
 
 
+@functools.lru_cache(maxsize=4096)
 def quantity(text: str, eager: bool = False) -> Quantity:
     """Splits off the unit. Only if `eager` are the letters of 5m or 2mg a unit and not variables."""
     if base := re.fullmatch(r"([0-9][0-9A-F.]*) ?_ ?\{? ?(\d+) ?\}?", plain(text)):
