@@ -28,7 +28,7 @@ class Plain(Graphs):
 
     def step(self, tokens, positions):
         self.made, places = self.made + 1, torch.tensor(positions)
-        plan = pooled._Step(self.pool, places, max(positions) + 1)
+        plan = pooled._Step(self.pool, places, [position + 1 for position in positions])
         return self.policy.run(tokens[:, None], position_ids=places[:, None], plan=plan)[:, 0]
 
 

@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import pytest
 import tiny
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ponder import PonderError
@@ -56,6 +57,17 @@ def test_a_prefill_takes_what_the_slots_leave(name, wide):
 def test_the_stock_cache_starts_only_the_prompts_that_fit(name, length):
     engine = Engine(tiny.policy(name), limit := 8 * LIMIT)
     assert peak(engine, prompts(64, length), Sampling(2)) < limit / KV_SHARE
+
+
+@pytest.mark.parametrize("name", ["hybrid", "latent", "dynamic-rope"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_slots_on_the_stock_cache_are_as_large_as_it_grows(name, dtype):
+    few = {"layer_types": ["conv", "conv", "full_attention", "conv"] * 2} if name == "hybrid" else {}
+    policy = tiny.policy(name, dtype, num_hidden_layers=8, first_k_dense_replace=8, **few)
+    policy.chat.stop_ids = []
+    engine, requests = Engine(policy), prompts(3, 2) + prompts(1, 3)
+    grown = peak(engine, requests, Sampling(150)) - peak(engine, requests, Sampling(50))
+    assert 0.8 < grown / 4 / (engine.room.slot(150) - engine.room.slot(50)) < 1 / KV_SHARE
 
 
 def test_a_recurrent_state_counts():

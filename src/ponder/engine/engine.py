@@ -13,11 +13,12 @@ from ponder.core.errors import PonderError
 from ponder.core.events import counted, log
 from ponder.core.interrupts import Tick
 from ponder.core.records import Sampling, Trace
+from ponder.engine import waves
 from ponder.engine.compiled import CompiledDecoder
 from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.pooled import PooledDecoder
-from ponder.engine.room import Room, StockRoom
+from ponder.engine.room import ENOUGH_ROWS, Room, StockRoom
 from ponder.engine.sampler import confidence, draw, key
 from ponder.engine.scheduler import schedule
 from ponder.engine.stock import StockDecoder
@@ -30,7 +31,6 @@ from ponder.models.shortcuts import Forwards, replaced
 from ponder.thinking.budget import Budget, longest_reply
 from ponder.thinking.sweep import Sweep
 
-ENOUGH_ROWS = 32  # with fewer, decoding mostly waits for the weights
 FIRST_TOKENS, GROWTH = 256, 4  # of a reply in a short slot, and from one such slot to the next
 
 # Sees a trace so far and the token just drawn for it. Returns a token to force in its place, or None.
@@ -82,10 +82,12 @@ class Engine:
         done: Callable[[Sweep], None] = lambda sweep: None,
     ) -> None:
         """Write every sweep to its end. Each takes one slot, however many budgets it has."""
+        if not sweeps:
+            return
         budgets = {sweep.budgets[0] for sweep in sweeps}
-        length = max((longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets), default=0)
-        length += (prompt := max((len(sweep.prompt) for sweep in sweeps), default=0))
-        self.room.require_prefill(prompt)
+        reply = max(longest_reply(self.policy.chat, sampling.max_tokens, each) for each in budgets)
+        self.room.require_prefill(max(len(sweep.prompt) for sweep in sweeps))
+        self.room.packed = linear.packed_bytes(self.policy.core)  # which training may have doubled
         if self.decoder_kind is StockDecoder:  # whose batches are padded
             sweeps = sorted(sweeps, key=lambda sweep: -len(sweep.prompt))
 
@@ -96,9 +98,14 @@ class Engine:
             with self.decoding(slots, span) as decoder:
                 schedule(decoder, self.room, some, extend, tick, done, length=span)
 
+        for wave in waves.by_length(sweeps, reply, self.room):
+            self._fit(wave, max(len(sweep.prompt) for sweep in wave) + reply, write)
+
+    def _fit(self, sweeps: Sequence[Sweep], length: int, write: Callable[[list[Sweep], int, int], None]) -> None:
+        """Have them written, in as many slots as there is room for."""
         # Sweeps that outgrow their slots wait for the others, and an interruption would lose them all.
         size = 2 * ENOUGH_ROWS if self._span(sweeps, length) < length else len(sweeps)
-        for start in range(0, len(sweeps), size or 1):
+        for start in range(0, len(sweeps), size):
             while unfinished := [sweep for sweep in sweeps[start : start + size] if not sweep.finished]:
                 span = self._span(unfinished, length)
                 slots = min(self.room.slots(span), len(unfinished))
@@ -129,7 +136,7 @@ class Engine:
 
     def _packed(self, spare: int) -> Forwards:
         # Builds without oneDNN, such as Apple's, have a BLAS that needs no help.
-        if not (torch.backends.mkldnn.is_available() and 0 < linear.packed_bytes(self.policy.core) <= spare):
+        if not (torch.backends.mkldnn.is_available() and 0 < self.room.packed <= spare):
             return {}
         pack = cache(self.policy.packed)
         if self._packs_exactly is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ponder.models.attention import Layer, Plan, attend, mask_bias, working_dtyp
 from ponder.models.policy import Policy
 from ponder.models.tree import merge, shared_length
 from ponder.models.tree_plan import TreePlan
+
+CALL_BYTES = 2e6, 5e7  # of keys and values, which take about as long to read as a call: on a CPU, and elsewhere
 
 
 class PooledDecoder:
@@ -61,7 +63,7 @@ class PooledDecoder:
     def _step(self, tokens: list[int], positions: list[int]) -> Tensor:
         """`positions` has that of each row's first new token."""
         places = self.policy.tensor(positions)
-        return self._forward(tokens, places, _Step(self.pool, places, max(self.lengths)))
+        return self._forward(tokens, places, _Step(self.pool, places, self.lengths))
 
     def _forward(self, tokens: list[int], positions: Tensor, plan: Plan) -> Tensor:
         inputs = self.policy.tensor(tokens)[:, None]
@@ -117,18 +119,35 @@ class PooledDecoder:
 
 
 class _Step:
-    """One new token in each row attends to the first `span` places of its slot."""
+    """One new token in each row attends to its slot. All are read to one length, but for a few far longer ones."""
 
-    def __init__(self, pool: Tensor, positions: Tensor, span: int) -> None:
-        self.pool, self.positions, self.span = pool, positions, span
+    def __init__(self, pool: Tensor, positions: Tensor, lengths: Sequence[int]) -> None:
+        self.pool, self.positions = pool, positions
         self.rows = torch.arange(len(positions), device=pool.device)
-        distance = positions[:, None, None, None] - torch.arange(span, device=pool.device)
+        self.span = _common_span(lengths, CALL_BYTES[not pool.is_cpu] / pool[0, :, 0, :, 0].nbytes)
+        self.long = [(slice(row, row + 1), length) for row, length in enumerate(lengths) if length > self.span]
+        distance = positions[:, None, None, None] - torch.arange(max(lengths), device=pool.device)
         self.bias = cache(partial(mask_bias, distance, dtype=pool.dtype))  # for each window
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.pool[layer.index, :, : len(query), :, : self.span]
+        keys, values = self.pool[layer.index, :, : len(query)]
         keys[self.rows, :, self.positions] = key[:, :, 0].to(keys.dtype)
         values[self.rows, :, self.positions] = value[:, :, 0].to(keys.dtype)
         # Heads that share keys go in as that many queries, so that the keys are read once and never copied.
         grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
-        return attend(layer, grouped, keys, values, self.bias(layer.window)).reshape(query.shape)
+        bias = self.bias(layer.window)
+
+        def read(rows: slice, span: int) -> Tensor:
+            return attend(layer, grouped[rows], keys[rows, :, :span], values[rows, :, :span], bias[rows, ..., :span])
+
+        result = read(slice(None), self.span)
+        for row, length in self.long:
+            result[row] = read(row, length)
+        return result.reshape(query.shape)
+
+
+def _common_span(lengths: Sequence[int], call: float) -> int:
+    """The one that takes least time, if each longer row has a call of its own. A call costs as `call` tokens do."""
+    order = sorted(lengths, reverse=True)
+    alone = accumulate((call + length for length in order), initial=0)
+    return min((len(order) * span + extra, span) for span, extra in zip(order, alone, strict=False))[1]

@@ -1,20 +1,25 @@
 """How sampling divides its memory: a slot for each running trace, packed weights, and room for a prefill."""
 
+import math
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import groupby
 
 import torch
 
 from ponder.core.errors import PonderError
-from ponder.engine.stock import StockDecoder
+from ponder.engine.stock import MOST_ROWS, StockDecoder
 from ponder.models import linear, memory, pairs, sizes
 from ponder.models.device import arithmetic
 from ponder.models.policy import Policy
 
 KV_SHARE = 0.7  # of the memory for sampling; the rest is for a prefill
 MAX_ROWS = 256
+ENOUGH_ROWS = 32  # with fewer, decoding mostly waits for the weights
 LOGIT_BYTES = 16  # a logit in float32, and what a draw makes of it
 SMALLEST_PIECE, LARGEST_PIECE = 64, 2048  # tokens in one pass of a prefill
 CHUNK = 256  # recurrent layers pad to whole chunks, of up to this many tokens
+PROBE = 37  # tokens: no model's width, and within any window, so a tensor's shape tells if it grows with them
 
 
 class Room:
@@ -24,6 +29,7 @@ class Room:
         """`free` is all the memory that sampling could have."""
         self.policy, self.limit, self.free, self.logits = policy, limit, free, policy.vocabulary * LOGIT_BYTES
         self._keys = sizes.keys_and_values(policy.config) * width
+        self.packed = linear.packed_bytes(policy.core)
         self._most = limit  # for one sequence: lowering `limit` only makes fewer run at once
 
     @property
@@ -52,8 +58,13 @@ class Room:
         """How many sequences of this length run at once. Packed weights are worth up to a third of them."""
         self.require(length)
         slot = self.slot(length)
-        slots, packing = max(self.limit // slot, 1), -(-linear.packed_bytes(self.policy.core) // slot)
+        slots, packing = max(self.limit // slot, 1), -(-self.packed // slot)
         return min(slots - packing * (3 * packing <= slots), MAX_ROWS)
+
+    def steps(self, prompts: Sequence[list[int]], reply: int) -> float:
+        """About how long a reply to each of these takes, in steps of decoding."""
+        rows = self.slots(max(map(len, prompts)) + reply)
+        return reply * math.ceil(len(prompts) / (min(rows, ENOUGH_ROWS) if self.policy.device.type == "cpu" else rows))
 
     def together(self, prompts: int, width: int) -> bool:
         """Whether so many prompts, of up to `width` tokens, may start in one step."""
@@ -68,18 +79,23 @@ class StockRoom(Room):
 
     def __init__(self, policy: Policy, limit: int, width: int, free: float) -> None:
         super().__init__(policy, limit, width, free)
-        self._packed, self._measured = linear.packed_bytes(policy.core), cache(self._measure)
+        self._measured = cache(self._measure)
         self._pair = cache(torch.no_grad()(partial(pairs.at_peak, policy)))
-        decoder = StockDecoder(policy, 1, 1)
-        with torch.no_grad():
-            self._state = memory.kept_by(lambda: decoder.start([[0]]))  # what a row holds however short it is
+        self._state, self._keys, self._passing = _cached(policy)
 
     def slot(self, length: int) -> int:
-        return super().slot(length) + self._state
+        return super().slot(length) + self._state + length * self._passing
+
+    def steps(self, prompts: Sequence[list[int]], reply: int) -> float:
+        """A CPU also pays for padding. The prompts come longest first."""
+        rows = min(self.slots(len(prompts[0]) + reply), MOST_ROWS)
+        batches = [prompts[start : start + rows] for start in range(0, len(prompts), rows)]
+        padding = sum(len(batch[0]) - len(prompt) for batch in batches for prompt, _ in groupby(batch))
+        return reply * len(batches) + (padding / ENOUGH_ROWS if self.policy.device.type == "cpu" else 0)
 
     def together(self, prompts: int, width: int) -> bool:
         each = self._prefill(width) + 5 * width * width  # padding takes a mask, and then its copy in float32
-        return prompts * each <= self.limit + self.spare - self._packed * (self._packed < self.limit)
+        return prompts * each <= self.limit + self.spare - self.packed * (self.packed < self.limit)
 
     def require_prefill(self, width: int) -> None:
         if width > CHUNK and (needed := self._prefill(width)) > self.free:
@@ -98,6 +114,17 @@ class StockRoom(Room):
     @torch.no_grad()
     def _measure(self, count: int) -> int:
         return memory.peak_of(lambda: self.policy.run(self.policy.tensor([[0] * count])))
+
+
+@torch.no_grad()
+def _cached(policy: Policy) -> tuple[int, int, int]:
+    """What a row holds however short it is, what each token adds, and what more it takes during a step."""
+    short, long = (StockDecoder(policy, 1, 1) for _ in range(2))
+    state = memory.kept_by(lambda: short.start([[0]]))
+    keys = (memory.kept_by(lambda: long.start([[0] * PROBE, [0]]).clone()) // 2 - state) // (PROBE - 1)
+    # A step copies the cache, and under padding's mask it repeats a layer's keys for each head.
+    step = memory.peak_of(lambda: long.advance([0, 1], [[0], [0]]), lambda each: PROBE + 1 in each.shape)
+    return state, max(keys, 0), max(step // (2 * PROBE + 2) - keys, 0)
 
 
 def _more(size: float) -> str:

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from ponder.models.policy import Policy
 
+MOST_ROWS = 64  # a batch's prompts are all computed in one pass
+
 
 class StockDecoder:
     """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
@@ -17,7 +19,7 @@ class StockDecoder:
     can_undo, extra_tokens = False, 0  # a recurrent state cannot forget
 
     def __init__(self, policy: Policy, slots: int, length: int) -> None:
-        self.policy, self.slots = policy, min(slots, 64)  # a batch's prompts are all computed in one pass
+        self.policy, self.slots = policy, min(slots, MOST_ROWS)
         accepted = inspect.signature(policy.backbone.forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.cache: Any = None
