@@ -352,6 +352,16 @@ def test_the_batch_that_is_tried_first_is_full(longest, padded, lengths, monkeyp
     assert batches == lengths
 
 
+def test_on_a_cpu_a_sequence_larger_than_a_batch_is_tried_once_in_a_run(grpo, monkeypatch):
+    tried = []
+    monkeypatch.setattr(Passes, "rehearse", lambda self, length: tried.append(length))
+    grpo("roomy", steps=1)
+    assert not tried
+    for steps in (1, 2):
+        grpo(steps=steps, batch_tokens=4)
+    assert len(tried) == 1
+
+
 def test_batches_that_recompute_and_those_that_do_not_are_both_tried(monkeypatch):
     batches = []
     monkeypatch.setattr(Passes, "_batch", lambda self, batch, *_: batches.append(batch))

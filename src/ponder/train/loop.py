@@ -83,7 +83,8 @@ class Loop:
     def _train(self, tick: Tick, track: Track) -> Halt | None:
         method, every = self.method, self.settings.save_every
         # A CPU's passes are too slow to rehearse for nothing, and step 1 is as large unless a sequence is larger.
-        if method.passes.policy.device.type != "cpu" or method.longest > method.passes.batching.tokens:
+        untried = not self.step and method.longest > method.passes.batching.tokens
+        if untried or method.passes.policy.device.type != "cpu":
             log.info(Working("trying the largest batch"))
             method.passes.rehearse(method.longest)
         while True:
