@@ -123,6 +123,31 @@ def test_a_cap_that_small_logits_hide_is_kept(named, dtype):
     assert 50 < policy.head(policy.states([[7, 8, 9]])[0]).abs().max() <= 60
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "own"),
+    [
+        ("mamba", torch.bfloat16, {}),
+        (
+            "llama4_text",
+            torch.float32,
+            {"num_local_experts": 2, "intermediate_size_mlp": 16, "attention_chunk_size": 12},
+        ),
+    ],
+)
+def test_the_output_layer_runs_apart_where_the_backbone_is_unusual(kind, dtype, own):
+    def build():
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **tiny.SHAPE, **own), dtype=dtype).eval()
+
+    policy, ids = Policy(build(), ChatFormat(tiny.tokenizer(), eos=range(6, 26))), list(range(40, 70))
+    assert policy.splits
+    want = build()(torch.tensor([ids])).logits[0].float()
+    assert (policy.head(policy.states([ids])[0]) - want).norm() < 3 * torch.finfo(dtype).resolution * want.norm()
+    if dtype == torch.float32:
+        assert_samples_as_stock(Engine(policy), build())
+        assert_trains_as_stock(policy, build())
+
+
 def test_a_scale_before_the_output_layer_is_as_good_as_one_after_it():
     model = tiny.model(logits_scaling=8)
     stock = model.forward

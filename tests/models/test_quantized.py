@@ -14,8 +14,10 @@ from ponder.commands.footprint import Footprint
 from ponder.core.settings import EvalSettings
 from ponder.engine import Engine
 from ponder.models import adapters, quantized
+from ponder.models.chat import ChatFormat
 from ponder.models.exporting import write_and_check
 from ponder.models.load import load_policy
+from ponder.models.policy import Policy
 from ponder.models.preference import load_reward_model
 
 CPU = torch.device("cpu")
@@ -124,6 +126,16 @@ def test_a_format_with_no_backward_pass_is_not_trained(method, lora, folder, sum
     tiny.configure(folder, quantization_config={"quant_method": method, "bits": 4})
     with pytest.raises(PonderError, match=f"stored as {method}, which can sample but not learn.*--lora --quantize"):
         grpo(model=folder, data=sums, out=tmp_path / "run", lora=lora)
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", None])
+def test_layers_that_round_to_half_precision_keep_the_fast_path_in_float32(method):
+    model = tiny.model(hidden_size=128, intermediate_size=256, num_hidden_layers=8, initializer_range=0.1)
+    model.stored_as = method
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, given: given[0].bfloat16().float())
+    assert bool(Engine(Policy(model, ChatFormat(tiny.tokenizer()))).policy.fallback) == (method is None)
 
 
 @pytest.mark.parametrize("load", [load_policy, load_reward_model])

@@ -21,13 +21,14 @@ class Head:
     project: Callable[[Tensor], Tensor]
     scale: float = 1.0
     softcap: float | None = None
+    dtype: torch.dtype | None = None  # that the states are rounded to: Mamba's come in float32
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self._finish(self.project(states))
+        return self._finish(self.project(states.to(dtype=self.dtype)))
 
     def chosen(self, states: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
         """The log-probability of one token in each row. Its gradient can be taken once."""
-        logits = self.project(states)
+        logits = self.project(states.to(dtype=self.dtype))
         if rows.suits(logits) and not (self.softcap or sampling.top_k or sampling.top_p < 1):
             return rows.chosen_log_probs(logits, tokens, self.scale / (sampling.temperature or 1))
         logits = self._finish(logits)
@@ -48,8 +49,9 @@ def candidate_heads(model: Any) -> Iterator[Head]:
     scales = [scale for name in names if (scale := getattr(config, name, None))]
     names = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "softcap")
     caps = [cap for name in names if (cap := getattr(config, name, None))]
-    for scale, softcap in product([*scales, *(1 / scale for scale in scales), 1.0], [*caps, None]):
-        yield Head(model.get_output_embeddings(), scale, softcap)
+    scales += [*(1 / scale for scale in scales), 1.0]
+    for dtype, scale, softcap in product([None, model.dtype], scales, [*caps, None]):
+        yield Head(model.get_output_embeddings(), scale, softcap, dtype)
 
 
 def log_probs(logits: Tensor, sampling: Sampling, keep: Tensor | None = None) -> Tensor:

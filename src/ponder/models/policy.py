@@ -175,6 +175,8 @@ class Policy:
     def _split(self) -> tuple[Any, Head]:
         """The backbone and a head that together give the stock logits; failing that, the whole model."""
         backbone = self.core.base_model
+        if backbone is self.core:  # Llama 4 gives the wrong name for its own
+            backbone = getattr(self.core, "model", backbone)
 
         def logits(head: Head, tokens: Tensor) -> Tensor:
             return head(backbone(input_ids=tokens, use_cache=False)[0])

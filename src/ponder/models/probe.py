@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
-from ponder.models import adapters
+from ponder.models import adapters, quantized
 
 Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
@@ -53,8 +53,9 @@ class Sample:
         self.draws = list(zip(sequences, logits, strict=True))
         self.sequences, self.logits = self.draws[0]
         self.tolerance = FULL_TOLERANCE
-        if torch.finfo(model.dtype).bits < 32:
-            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(logits)), MOST_TOLERANCE)
+        precision = torch.finfo(quantized.computes_in(model))
+        if precision.bits < 32:
+            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(logits, precision.eps)), MOST_TOLERANCE)
         if min(_difference(first[:4], second[:4]) for first, second, _ in logits) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
@@ -91,10 +92,9 @@ class Sample:
         batches = [self.model(input_ids=ids, use_cache=False).logits.float() for ids in self._batches]
         return [list(draw) for draw in zip(*batches, strict=True)]
 
-    def _rounding(self, logits: list[list[Tensor]]) -> float:
+    def _rounding(self, logits: list[list[Tensor]], nudge: float) -> float:
         """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
-        step = 1 + torch.finfo(self.model.dtype).eps
-        with self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, out: out * step):
+        with self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, out: out * (1 + nudge)):
             return fmean(map(_difference, chain(*self._stock()), chain(*logits)))
 
 
