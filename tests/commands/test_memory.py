@@ -5,6 +5,7 @@ import re
 import tomllib
 import tracemalloc
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 
 import pytest
@@ -22,7 +23,7 @@ from ponder.core import team
 from ponder.core.records import Problem, Sampling
 from ponder.core.settings import EvalSettings, GrpoSettings, SftSettings
 from ponder.engine.pooled import PooledDecoder
-from ponder.models import memory, quantized
+from ponder.models import container, memory, quantized
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import library
 from ponder.models.load import load_policy
@@ -200,6 +201,25 @@ def test_a_refusal_quotes_the_cap_and_offers_no_flag_that_it_would_reject(free):
     with pytest.raises(ponder.PonderError, match=r"--memory allows 4\.1 GB.\n.*--lora") as refusal:
         planning.admit(settings, {}, skeleton)
     assert "--quantize" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("tightest", "named"),
+    [
+        (None, "cpu has 0.9 GB free"),
+        ("memory_limit", "its container or Slurm job allows 0.5 GB"),
+        ("addresses_left", "ulimit -v leaves it 0.5 GB"),
+    ],
+)
+def test_a_refusal_names_the_limit_that_binds(tightest, named, free, monkeypatch):
+    with torch.device("meta"):
+        skeleton = tiny.model(hidden_size=4096, intermediate_size=16384)
+    free(800 * MB)
+    monkeypatch.setattr(memory, "used", lambda device: 100 * MB)
+    for name, size in {"memory_limit": 500 * MB, "addresses_left": 400 * MB}.items():
+        monkeypatch.setattr(container, name, partial(int, size if name == tightest else 2000 * MB))
+    with pytest.raises(ponder.PonderError, match=f"and {named}"):
+        planning.admit(SftSettings(model="m", data="d", out="o", device="cpu"), {}, skeleton)
 
 
 def test_a_large_rank_is_told_of_a_smaller_one(grpo, free):

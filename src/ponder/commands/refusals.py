@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.fields import DEFAULT_RANK, flag
 from ponder.core.run import Row
 from ponder.core.settings import GrpoSettings, Running, Training
-from ponder.models import adapters
+from ponder.models import adapters, container
 from ponder.models.memory import gigabytes
 
 
@@ -37,11 +38,20 @@ def shortening(settings: Running, fitting: int, longest: int) -> list[str]:
 
 
 def refusal(settings: Running, earlier: Row, needed: float, allowed: int, advice: list[str]) -> PonderError:
-    there = gigabytes(allowed, math.floor)
-    limit = f"--memory allows {there}" if settings.memory == allowed else f"{settings.device} has {there} free"
-    lines = [f"This job needs at least {gigabytes(needed)} of memory, and {limit}.", *advice]
+    lines = [f"This job needs at least {gigabytes(needed)} of memory, and {_limit(settings, allowed)}.", *advice]
     if earlier:
         lines.append("With more memory this run resumes. Other precisions, adapters or lengths need another --out.")
     elif not advice:
         lines.append("Allow it more, or use a smaller model.")
     return PonderError("\n".join(lines))
+
+
+def _limit(settings: Running, allowed: int) -> str:
+    there = gigabytes(allowed, math.floor)
+    if settings.memory == allowed:
+        return f"--memory allows {there}"
+    if settings.device == "cpu" and allowed == container.memory_limit() // team.neighbours():
+        return f"its container or Slurm job allows {there}"
+    if settings.device == "cpu" and container.addresses_left() < allowed:
+        return f"ulimit -v leaves it {there}"
+    return f"{settings.device} has {there} free"
