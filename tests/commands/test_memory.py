@@ -327,6 +327,15 @@ def test_one_long_sequence_does_not_make_the_short_ones_recompute(name, free):
     assert size / 3 < memory.peak_of(lambda: passes.rehearse(1999)) < size
     asked = settings.model_copy(update={"recompute": "layers"})
     assert "recompute_above" not in planning.plan(asked, policy, 2000, {})
+    with team.joined(team.Team(0, 2, exchange=lambda value: [value] * 2)):
+        assert "recompute_above" not in planning.plan(
+            settings.model_copy(update={"parallel": "sharded"}), policy, 2000, {}
+        )
+
+
+def test_a_length_to_recompute_above_is_honoured_even_with_room_to_spare(grpo):
+    config = grpo(steps=1, recompute_above=9)
+    assert (config["recompute"], config["recompute_above"]) == ("cheap", 9)
 
 
 def test_a_resumed_run_recomputes_the_same_sequences_while_they_fit(free):
@@ -390,16 +399,13 @@ def test_batches_that_recompute_and_those_that_do_not_are_both_tried(monkeypatch
     assert tried == [([40, 40], "layers"), ([33] * 3, "layers"), ([30], "none")]
 
 
-def test_less_memory_ends_the_batches_that_recompute_nothing_before_it_shrinks_any():
-    steps = [Batching(200, "cheap", 50)]
-    while smaller := steps[-1].smaller(100):
+def test_after_running_out_only_the_kind_of_batch_that_failed_changes():
+    both = Batching(200, "cheap", 50)
+    assert both.smaller(both.for_length(50), 100) == Batching(200, "cheap")
+    steps = [both]
+    while smaller := steps[-1].smaller(steps[-1], 100):
         steps.append(smaller)
-    assert steps[1:] == [
-        Batching(200, "cheap"),
-        Batching(100, "cheap"),
-        Batching(100, "layers"),
-        Batching(50, "layers"),
-    ]
+    assert steps[1:] == [Batching(100, "cheap", 50), Batching(100, "layers", 50), Batching(50, "layers", 50)]
 
 
 @pytest.mark.parametrize("name", ["llama", "dynamic-rope"])

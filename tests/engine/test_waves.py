@@ -56,6 +56,30 @@ def test_a_long_prompt_does_not_leave_short_ones_with_few_slots():
     assert_as_stock(traces, "llama")
 
 
+def test_nor_does_it_under_a_generous_cap():
+    engine = Engine(tiny.policy(eos=range(6, 26), max_position_embeddings=4096))
+    engine.room.limit = 3 * engine.room.slot(2400)
+    assert max(rows for rows, _ in passes(engine, [10] * 20 + [800], reply=1600)[0]) >= 15
+
+
+def test_a_long_prompt_that_runs_out_of_memory_by_itself_is_read_in_smaller_pieces(monkeypatch):
+    engine, piece = Engine(tiny.policy()), pooled.PooledDecoder._piece
+    engine.room.limit = 6 * engine.room.slot(908)
+    most = engine.room.piece * 3 // 4
+
+    def scarce(self, pieces, *arguments):
+        if len(pieces[0]) > most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return piece(self, pieces, *arguments)
+
+    monkeypatch.setattr(pooled.PooledDecoder, "_piece", scarce)
+    assert_as_stock(passes(engine, [10] * 30 + [900])[1], "llama")
+    assert engine.room.piece <= most < 900
+    most = 1
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.generate(requests([900]), Sampling(8))
+
+
 def test_with_room_for_all_they_run_together():
     assert max(rows for rows, _ in passes(Engine(tiny.policy()), [10] * 20 + [900])[0]) == 21
 
@@ -69,7 +93,11 @@ def engine(request):
 def test_every_sweep_is_in_one_wave_and_in_its_order(engine, lengths, reply):
     sweeps = [Sweep(each.prompt, n, [None], engine.policy.chat, reply) for n, each in enumerate(requests(lengths))]
     sweeps.sort(key=lambda sweep: -len(sweep.prompt) * bool(engine.policy.fallback))
-    found = [[sweeps.index(sweep) for sweep in wave] for wave in waves.by_length(sweeps, reply, engine.room)]
+
+    def steps(some):
+        return engine.room.steps([each.prompt for each in some], reply, reply + max(len(each.prompt) for each in some))
+
+    found = [[sweeps.index(sweep) for sweep in wave] for wave in waves.by_length(sweeps, steps)]
     assert sorted(place for wave in found for place in wave) == list(range(len(sweeps)))
     assert all(wave and wave == sorted(wave) for wave in found)
 

@@ -54,7 +54,7 @@ def test_a_limit_on_addresses_counts():
     # In a process of its own: this one's size moves with what earlier tests have left in it.
     script = """
 import mmap, psutil, pytest, torch
-from ponder.models import heap, memory
+from ponder.models import container, heap, memory
 cpu, process = torch.device("cpu"), psutil.Process()
 process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 5 * 10**8,) * 2)
 for cap in (None, 10**10):
@@ -62,6 +62,7 @@ for cap in (None, 10**10):
     mmap.mmap(-1, int(0.98 * (allowed - taken))).close()
     with pytest.raises(OSError, match="Cannot allocate memory"):
         mmap.mmap(-1, int(1.02 * (allowed - taken)))
+assert container.spare_threads() == 1
 heap.keep_freed = lambda: pytest.fail("the heap would keep its holes")
 memory.tune_allocator(cpu)
 """

@@ -70,7 +70,7 @@ def test_nothing_is_carried_where_memory_is_short(recompute):
 @pytest.mark.parametrize("name", ["qwen2", "sinks"])
 @pytest.mark.parametrize("recompute", ["cheap", "layers"])
 def test_only_long_sequences_are_recomputed_and_the_gradient_is_the_same(name, recompute):
-    policy, examples, widths = tiny.policy(name), groups(0, 30, (9, 70, 1, 18, 19)), []
+    policy, examples, widths = tiny.policy(name), groups(0, 10, (9, 70, 1, 38, 39)), []
     policy.core.model.layers[0].input_layernorm.register_forward_hook(lambda *call: widths.append(call[2].numel()))
     assert_as_stock(policy, tiny.model(name), examples, 200, recompute, above=50)
 
@@ -82,6 +82,13 @@ def test_only_long_sequences_are_recomputed_and_the_gradient_is_the_same(name, r
     short, long = ([each for each in examples if (len(each.tokens) > 50) == side] for side in (False, True))
     assert work(examples, 200, recompute, 50) == sorted(work(short, 50) + work(long, 200, recompute))
     assert len(work(long, 200, recompute)) == 2 * len(work(long, 200))
+
+
+@pytest.mark.parametrize(("replies", "whole"), [((5,) * 8, False), ((3, 60), False), ((3, 3), True)])
+def test_replies_to_a_long_prompt_are_not_parted_or_squeezed_to_save_recomputing(replies, whole):
+    examples, batching = groups(0, 40, replies), Batching(400, "layers", 50)
+    indices = list(range(len(examples)))
+    assert batching.parts(examples, indices) == {Batching(50) if whole else batching: indices}
 
 
 @pytest.mark.parametrize("way", ["blocks", "varlen", pytest.param("tiles", marks=needs_compiler)])

@@ -53,7 +53,7 @@ def learnt(policies, tmp_path):
 
 def test_many_traces_keep_their_order_when_threads_share_them(learnt, monkeypatch):
     monkeypatch.setattr("ponder.train.traces.AT_ONCE", 16)
-    monkeypatch.setattr("ponder.models.container.cores", lambda: 4)
+    monkeypatch.setattr("ponder.models.container.spare_threads", lambda: 4)
     replies = [f"{n} " + "x" * (2000 if n % 7 == 3 else 1 + n * 37 % 500) for n in range(100)]
     assert learnt([Q | {"response": each} for each in replies]) == [f"{x}<end>" for x in replies if len(x) < 1000]
 

@@ -23,12 +23,12 @@ from ponder.engine.room import KV_SHARE
 from ponder.models import memory, quantized, sizes
 from ponder.models.device import choose_device
 from ponder.models.policy import Policy
+from ponder.train.batching import PROMPTS_LONG
 from ponder.train.costs import Costs, can_recompute_cheaply
 
 USABLE = 0.85  # of the room that is left; the rest is for temporaries and fragmentation
 # For a GPU and for anything else: the batch worth recomputing for, and the batch past which nothing is gained.
 SMALLEST_BATCH, LARGEST_BATCH = (2048, 512), (16384, 1024)
-PROMPTS_LONG = 4  # a batch of so many times a prompt's length spends on it what recomputing layers would cost
 
 
 def admit(settings: Running, earlier: Row, skeleton: Any) -> None:
@@ -126,6 +126,8 @@ def _plan(
     elif "recompute" in earlier:
         choices.insert(0, (earlier["recompute"], settings.batch_tokens or earlier["batch_tokens"] * USABLE))
     for level, wanted in choices:
+        if level == "none" and settings.recompute_above and not settings.recompute:
+            continue
         if level != "cheap" or can_recompute_cheaply(policy):
             cost = costs.at(level)
             if (fits := cost.tokens_in(room, longest)) >= max(wanted, longest):
@@ -137,10 +139,10 @@ def _plan(
     batch_tokens = settle("batch_tokens", fits, worthwhile(level, LARGEST_BATCH[not gpu], longest_prompt))
     found = {"kv_gb": settle("kv_gb", kv_gb, most_kv), "recompute": level, "batch_tokens": batch_tokens}
 
-    # A few long sequences should not slow all the others.
+    # A few long sequences should not slow all the others. Shards are gathered for every batch, so those stay large.
     whole, resumed = costs.at("none").longest_in(room), earlier.get("recompute") == level
     worth = "recompute_above" in earlier if resumed else whole >= (settings.batch_tokens or least("none"))
-    if level != "none" and (settings.recompute_above or (worth and not settings.recompute)):
+    if level != "none" and (settings.recompute_above or (worth and shards == 1 and not settings.recompute)):
         found["recompute_above"] = settle("recompute_above", whole, math.inf) or None
     return found
 

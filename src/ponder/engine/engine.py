@@ -98,8 +98,14 @@ class Engine:
             with self.decoding(slots, span) as decoder:
                 schedule(decoder, self.room, some, extend, tick, done, length=span)
 
-        for wave in waves.by_length(sweeps, reply, self.room):
-            self._fit(wave, max(len(sweep.prompt) for sweep in wave) + reply, write)
+        def length(some: Sequence[Sweep]) -> int:
+            return max(len(sweep.prompt) for sweep in some) + reply
+
+        def steps(some: Sequence[Sweep]) -> float:
+            return self.room.steps([sweep.prompt for sweep in some], reply, self._span(some, length(some)))
+
+        for wave in waves.by_length(sweeps, steps):
+            self._fit(wave, length(wave), write)
 
     def _fit(self, sweeps: Sequence[Sweep], length: int, write: Callable[[list[Sweep], int, int], None]) -> None:
         """Have them written, in as many slots as there is room for."""
@@ -112,11 +118,12 @@ class Engine:
                 try:
                     write(unfinished, slots, span)
                 except RuntimeError as error:
-                    if not memory.is_exhausted(error) or slots <= 1:
+                    # Every trace has its own seed, so fewer at a time give the same ones. A prefill shrinks too.
+                    slots = max(slots // 2, 1)
+                    if not memory.is_exhausted(error) or slots * self.room.slot(span) >= self.room.limit:
                         raise
-                    # Every trace has its own seed, so fewer at a time give the same ones.
-                    self.room.limit = slots // 2 * self.room.slot(span)
-                    log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots // 2, "trace"))
+                    self.room.limit = slots * self.room.slot(span)
+                    log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots, "trace"))
 
     def _span(self, sweeps: Sequence[Sweep], length: int) -> int:
         """The length of the slots. If few whole ones fit, shorter ones come first: most replies end early."""

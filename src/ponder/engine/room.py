@@ -61,9 +61,9 @@ class Room:
         slots, packing = max(self.limit // slot, 1), -(-self.packed // slot)
         return min(slots - packing * (3 * packing <= slots), MAX_ROWS)
 
-    def steps(self, prompts: Sequence[list[int]], reply: int) -> float:
-        """About how long a reply to each of these takes, in steps of decoding."""
-        rows = self.slots(max(map(len, prompts)) + reply)
+    def steps(self, prompts: Sequence[list[int]], reply: int, length: int) -> float:
+        """About how long a reply to each of these takes in slots of this length, in steps of decoding."""
+        rows = self.slots(length)
         return reply * math.ceil(len(prompts) / (min(rows, ENOUGH_ROWS) if self.policy.device.type == "cpu" else rows))
 
     def together(self, prompts: int, width: int) -> bool:
@@ -86,9 +86,9 @@ class StockRoom(Room):
     def slot(self, length: int) -> int:
         return super().slot(length) + self._state + length * self._passing
 
-    def steps(self, prompts: Sequence[list[int]], reply: int) -> float:
+    def steps(self, prompts: Sequence[list[int]], reply: int, length: int) -> float:
         """A CPU also pays for padding. The prompts come longest first."""
-        rows = min(self.slots(len(prompts[0]) + reply), MOST_ROWS)
+        rows = min(self.slots(length), MOST_ROWS)
         batches = [prompts[start : start + rows] for start in range(0, len(prompts), rows)]
         padding = sum(len(batch[0]) - len(prompt) for batch in batches for prompt, _ in groupby(batch))
         return reply * len(batches) + (padding / ENOUGH_ROWS if self.policy.device.type == "cpu" else 0)

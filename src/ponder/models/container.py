@@ -8,6 +8,8 @@ import loky
 import psutil
 import torch
 
+from ponder.core import team
+
 GROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller, in versions 2 and 1
 
@@ -32,11 +34,12 @@ def addresses_left() -> float:
     return math.inf if limit < 0 else limit - process.memory_info().vms
 
 
-def cores() -> int:
-    return int(loky.cpu_count())
+def spare_threads() -> int:
+    """For a pool of this rank's. Under `ulimit -v` only one, since each keeps 70 MB of addresses for good."""
+    return max(int(loky.cpu_count()) // team.neighbours(), 1) if addresses_left() == math.inf else 1
 
 
 def limit_threads() -> None:
     """PyTorch starts a thread for each of the machine's cores, and they would spend a CPU quota on waiting."""
-    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cores():
-        torch.set_num_threads(cores())
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > (cores := loky.cpu_count()):
+        torch.set_num_threads(cores)

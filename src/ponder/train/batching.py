@@ -1,11 +1,14 @@
 """How much a backward pass holds at one time. None of this changes the gradient."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ponder.core.fields import Recompute
 from ponder.core.settings import Training
 from ponder.train.batch import Example
+
+PROMPTS_LONG = 4  # a batch of so many times a prompt's length spends on it what recomputing layers would cost
 
 
 @dataclass(frozen=True)
@@ -20,19 +23,28 @@ class Batching:
         above = 0 if settings.recompute == "none" else settings.recompute_above or 0
         return cls(settings.batch_tokens, settings.recompute, above)
 
+    def __str__(self) -> str:
+        above = f" --recompute-above {self.above}" if self.above else ""
+        return f"--batch-tokens {self.tokens} --recompute {self.recompute}{above}"
+
     def for_length(self, length: int) -> "Batching":
         return Batching(min(self.tokens, self.above)) if length <= self.above else self
 
     def parts(self, examples: Sequence[Example], indices: Sequence[int]) -> dict["Batching", list[int]]:
-        """These indices, by the way that their examples are batched."""
+        """These indices, by the way that their examples are batched. Replies to a long prompt count together."""
+        groups: Counter[tuple[int, ...]] = Counter()
+        for index in indices:
+            groups[tuple(examples[index].prompt)] += len(examples[index].completion)
         found: dict[Batching, list[int]] = {}
         for index in indices:
-            found.setdefault(self.for_length(len(examples[index].tokens)), []).append(index)
+            prompt, reply = examples[index].prompt, len(examples[index].completion)
+            length = len(prompt) + (groups[tuple(prompt)] if PROMPTS_LONG * len(prompt) > self.above else reply)
+            found.setdefault(self.for_length(length), []).append(index)
         return found
 
-    def smaller(self, longest: int) -> "Batching | None":
+    def smaller(self, failed: "Batching", longest: int) -> "Batching | None":
         """The next step down in memory, if there is one. Below `longest`, only the chunks of logits shrink."""
-        if self.above:
+        if failed != self:
             return replace(self, above=0)
         if self.tokens <= longest and self.recompute != "layers":
             return replace(self, recompute="layers")

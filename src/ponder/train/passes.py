@@ -109,15 +109,11 @@ class Passes:
                 return
             except RuntimeError as error:
                 longest = max(len(each.tokens) for batch in work for each in batch.examples)
-                if not (memory.is_exhausted(error) and (smaller := self.batching.smaller(longest))):
+                if not (memory.is_exhausted(error) and (smaller := self.batching.smaller(batching, longest))):
                     raise
             self.batching = smaller
             self.discard()  # the batch that failed may have added part of its share
-            log.warning(
-                "Memory ran out, so the pass starts again with --batch-tokens %d --recompute %s.",
-                smaller.tokens,
-                smaller.recompute,
-            )
+            log.warning("Memory ran out, so the pass starts again with %s.", smaller)
 
     def _in_step(
         self, batches: Callable[[], list[Batch]], objective: Objective | None, result: Tensor, tick: Tick

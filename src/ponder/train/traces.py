@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
 from ponder.core.records import THINK_CLOSE, Problem
@@ -15,7 +14,7 @@ from ponder.models.policy import Policy
 from ponder.thinking.traces import is_tagged, is_unclosed, tagged, untagged
 from ponder.train.batch import Example
 
-AT_ONCE = 512
+AT_ONCE, MOST_THREADS = 512, 8
 
 
 class Traces:
@@ -32,7 +31,7 @@ class Traces:
             return array("I", chat.prompt(problem.messages)), array("I", _completion(chat, problem, with_tags))
 
         self._ids: list[tuple[array[int], array[int]]] = []
-        with ThreadPoolExecutor(max(container.cores() // team.neighbours(), 1)) as pool:  # tokenizers release the GIL
+        with ThreadPoolExecutor(min(container.spare_threads(), MOST_THREADS)) as pool:  # tokenizers release the GIL
             for start in range(0, len(problems), AT_ONCE):
                 log.info(Working("reading the traces", start, len(problems)))
                 pairs = pool.map(read, problems[start : start + AT_ONCE])
