@@ -6,9 +6,11 @@ import pytest
 import tiny
 import torch
 from runs import SMALL, rows
+from transformers import AutoModelForCausalLM
 
 import ponder
 from ponder.commands import setup
+from ponder.models import quantized
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +47,16 @@ def test_a_model_is_not_narrowed_if_that_blurs_its_logits(offset, stored, asked,
     model = save(tmp_path / "model", offset, stored)
     ponder.eval(model=model, data=sums, out=tmp_path / "run", device="cpu", dtype=asked, limit=1, max_tokens=2)
     assert dtype_of(tmp_path / "run") == used
+
+
+def test_nor_is_one_that_is_stored_quantised(sums, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model = save(tmp_path / "model", 800, torch.float16)
+    options = quantized.loading_options(torch.device("cpu"), torch.float16)
+    AutoModelForCausalLM.from_pretrained(model, **options).save_pretrained(small := tmp_path / "small")
+    tiny.tokenizer().save_pretrained(small)
+    ponder.eval(model=small, data=sums, out=tmp_path / "run", device="cpu", limit=1, max_tokens=2)
+    assert dtype_of(tmp_path / "run") == "float32"
 
 
 @pytest.mark.parametrize(("first", "used"), [(None, "float32"), ("bfloat16", "bfloat16")])

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from parity import assert_samples_as_stock, assert_trains_as_stock
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -183,3 +184,23 @@ def test_a_copy_runs_on_its_own_weights_as_sharding_needs(name):
     for weight in policy.model.parameters():
         weight.data.zero_()
     assert twin.states([[7, 8, 9]])[0].equal(want)
+
+
+@needs_onednn
+@pytest.mark.parametrize("name", ["qwen2", "hybrid"])
+def test_dora_takes_its_norms_once_a_rollout_and_samples_as_pefts(name, monkeypatch, caplog):
+    def build():
+        return tiny.adapted(
+            get_peft_model(tiny.model(name), LoraConfig(target_modules=["q_proj", "v_proj"], use_dora=True))
+        )
+
+    engine, stock = Engine(Policy(build(), ChatFormat(tiny.tokenizer(), eos=range(6, 26)))), build()
+    assert_samples_as_stock(engine, stock)
+    for model in engine.policy.model, stock:
+        torch.manual_seed(1)
+        tiny.adapted(model)  # as a step of training would
+    for layer in engine.policy.model.modules():
+        if type(layer).__name__ == "DoraLinearLayer":
+            monkeypatch.setattr(layer, "forward", lambda *_, **__: pytest.fail("peft took the norms"))
+    assert_samples_as_stock(engine, stock)
+    assert "without packed" not in caplog.text

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from ponder.commands.command import command
+from ponder.commands.modes import usual_modes
 from ponder.commands.writers import open_writer, with_defaults
 from ponder.core.errors import PonderError
 from ponder.core.events import Working, log
@@ -32,6 +33,7 @@ def ask(settings: AskSettings) -> Row:
 class Chat:
     """A conversation with a model that stays loaded. It takes the settings of `ponder.ask`."""
 
+    @usual_modes()
     def __init__(self, **values: Any) -> None:
         settings = AskSettings(**values)
         self.scorer = Rewards([settings.scorer]) if settings.scorer else None
@@ -51,6 +53,7 @@ class Chat:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
+    @usual_modes()
     def say(self, question: str, show: Show | None = None) -> Row:
         """The chosen reply, with the votes. `show` gets the text of the first sample as it is written."""
         problem = self._problem(_turn(question))

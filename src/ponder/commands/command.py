@@ -9,6 +9,7 @@ from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
 from ponder.cluster import place
+from ponder.commands.modes import usual_modes
 from ponder.core import team
 from ponder.core.errors import PonderError
 from ponder.core.events import log
@@ -25,6 +26,7 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], Row]], Callable
     def decorate(function: Callable[[S], Row]) -> Callable[P, Row]:
         @wraps(function)
         @_leaving_the_gpu_free()
+        @usual_modes()
         def call(*args: P.args, **kwargs: P.kwargs) -> Row:
             values, ranks = settings(*args, **kwargs), place()[1]
             if not isinstance(values, Job) or ranks == values.devices == 1:

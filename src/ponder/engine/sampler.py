@@ -41,7 +41,7 @@ def confidence(logits: Tensor) -> Tensor:
 def _exponential(keys: Tensor, count: int) -> Tensor:
     """Exp(1) numbers from a hash of (key, index): the same on every device, with no generator."""
     bits = _mix(_mix(keys[:, :1] ^ _indices(count, keys.device)) ^ keys[:, 1:])
-    uniform = ((bits >> 9) + 0.5) / 2**23  # strictly inside (0, 1), and exact in float32
+    uniform = ((bits >> 9).float() + 0.5) / 2**23  # strictly inside (0, 1), and exact in float32
     return -uniform.log()
 
 

@@ -59,11 +59,12 @@ def schedule(
                 sweep.move_on()
                 draft = sweep.draft
                 back = fed[parent] - draft.known
+                last = room.policy.switch - len(sweep.prompt)  # after so many tokens, the row's keys no longer hold
                 if sweep.finished:
                     done(sweep)
                 elif len(sweep.prompt) + len(draft.trace.tokens) > length:
                     continue
-                elif (back and not decoder.can_undo) or draft.known == len(draft.trace.tokens):
+                elif (back and not decoder.can_undo) or draft.known in (len(draft.trace.tokens), last):
                     waiting.appendleft([sweep])  # for a prefill of all that it has so far
                 else:
                     run = tuple(draft.trace.tokens[draft.known : draft.known + 1 + extra])
@@ -94,13 +95,17 @@ def _history(sweep: Sweep) -> list[int]:
 
 def _take(waiting: deque[_Row], seats: int, room: Room) -> list[_Row]:
     """The next sweeps, up to `seats`. The rest of a group that does not fit stays at the front."""
+
+    def is_long(sweep: Sweep) -> bool:
+        return len(sweep.prompt) + len(sweep.draft.trace.tokens) > room.policy.switch
+
     taken: list[_Row] = []
     width = 0
     while waiting and seats:
         if not (group := [sweep for sweep in waiting.popleft() if not sweep.finished]):
             continue
         width = max(width, len(_history(group[0])))
-        if taken and not room.together(len(taken) + 1, width):
+        if taken and not (room.together(len(taken) + 1, width) and is_long(group[0]) == is_long(taken[0][0])):
             waiting.appendleft(group)
             break
         taken.append(group[:seats])

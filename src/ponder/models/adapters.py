@@ -27,6 +27,8 @@ from ponder.models.sizes import layers
 BASE_FILE, WEIGHTS_FILE = "base_fingerprint.txt", "adapter_model.safetensors"
 EXAGGERATION = 1.5  # of scale·B, as a gain: it moves logits by a few times the tolerance of the start-up checks
 
+Shapes = dict[str, list[int]]
+
 
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """A hash of a spread of each tensor, which is the same in float32 and in bfloat16."""
@@ -46,15 +48,15 @@ def base_name(config_file: str) -> str:
     return str(json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path"))
 
 
-def shapes_in(source: str) -> dict[str, list[int]]:
+def shapes_in(source: str) -> Shapes:
     """Of an adapter's weights, by their names in the model."""
     with safe_open(cached_file(source, WEIGHTS_FILE), "pt") as file:
         names = file.keys()
         return {name.removeprefix("base_model.model."): file.get_slice(name).get_shape() for name in names}
 
 
-def sizes_in(source: str) -> list[int]:
-    return [math.prod(shape) for name, shape in shapes_in(source).items() if "lora_" in name]
+def sizes_of(shapes: Shapes) -> list[int]:
+    return [math.prod(shape) for name, shape in shapes.items() if "lora_" in name]
 
 
 def stored(model: Any) -> list[int]:
@@ -119,7 +121,7 @@ def read(base: Any, source: str, **options: Any) -> Any:
     return model
 
 
-def _fit_embeddings(base: Any, shapes: dict[str, list[int]]) -> None:
+def _fit_embeddings(base: Any, shapes: Shapes) -> None:
     """An adapter may bring embeddings and an output layer to replace the base's, often with tokens of its own."""
     ends = base.get_input_embeddings(), base.get_output_embeddings()
     weights = {name: module.weight for name, module in base.named_modules() if module in ends}

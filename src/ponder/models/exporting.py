@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from ponder.core.errors import PonderError
 from ponder.core.records import DELIMITERS
 from ponder.core.run import Row
 from ponder.models import adapters, quantized
-from ponder.models.load import SAFE, load_policy, without_hub_kernels
+from ponder.models.load import SAFE, load_policy, model_class, without_hub_kernels
 from ponder.models.policy import Policy
 
 QUESTION = [{"role": "user", "content": "Ada has 17 apples and gives away 9. How many are left?"}]
@@ -38,12 +38,13 @@ def write_and_check(source: Path, out: Path, config: Row, dtype: str, device: to
     _bake(policy, config)
     policy.save(out)
     stored = policy.core.stored_as if adapter else None  # the base is read as it was for training
+    kind = model_class(policy.core.config, dict(policy.core.named_parameters()))
     del policy
     gc.collect()  # its modules and their faster forward functions hold each other
 
     tokenizer: Any = AutoTokenizer.from_pretrained(out, trust_remote_code=False)
     with without_hub_kernels():
-        model, _ = quantized.read(AutoModelForCausalLM, out, stored, SAFE | {"dtype": getattr(torch, dtype)}, device)
+        model, _ = quantized.read(kind, out, stored, SAFE | {"dtype": getattr(torch, dtype)}, device)
     quantized.keep_trainable(model)  # a repacked layer rounds differently
     with torch.no_grad():
         logits = model.to(device)(torch.tensor([tokens], device=device)).logits[0].float()

@@ -1,7 +1,7 @@
 """From a Hub id, a model folder or a run folder to a `Policy`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import DELIMITERS
 from ponder.models import adapters, container, linear, memory, quantized, shortcuts, stacks
+from ponder.models.adapters import Shapes
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import nibbles
 from ponder.models.locate import locate
@@ -62,7 +63,7 @@ def load_policy(
     container.limit_threads()
     try:
         with without_hub_kernels(), nibbles.quantising() if quantize and device.type == "cpu" else nullcontext():
-            model, tokenizer = _read(source, [], partial(_read_base, device, options, admit, widen))
+            model, tokenizer = _read(source, {}, partial(_read_base, device, options, admit, widen))
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]  # a list, with its first item
         raise PonderError(
@@ -102,13 +103,20 @@ def is_blurred(policy: Policy) -> bool:
     return bool(policy.core.narrowed and torch.cat(policy.sample.logits).amax(-1).abs().mean() > LARGEST_LOGIT)
 
 
+def model_class(config: Any, names: Iterable[str]) -> Any:
+    """A model that also reads images is loaded whole if it has no causal form, or these weights are named for that."""
+    whole = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or any("language_model." in n for n in names)
+    seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if seeing and whole else AutoModelForCausalLM
+
+
 def _unmapped() -> AbstractContextManager[object]:
     """A mapped file stays in memory beside the copies of its weights: while they load, and on if one is not copied."""
     return mock.patch("transformers.modeling_utils.safe_open", lambda file, **_: safe_open(file, "pt", backend="pread"))
 
 
-def _read(source: str, adapter: list[int], read_base: Callable[[str, list[int]], tuple[Any, Any]]) -> tuple[Any, Any]:
-    """`adapter` has the sizes of the weights of one that will be put on this model."""
+def _read(source: str, adapter: Shapes, read_base: Callable[[str, Shapes], tuple[Any, Any]]) -> tuple[Any, Any]:
+    """`adapter` has the shapes of the weights of one that will be put on this model."""
 
     def find(file: str) -> str | None:
         return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
@@ -120,7 +128,7 @@ def _read(source: str, adapter: list[int], read_base: Callable[[str, list[int]],
     base_name = adapters.base_name(adapter_config)
     if Path(base_name).is_absolute() and not Path(base_name).is_dir():
         raise ValueError(f"its base model, {base_name}, is gone. Say in adapter_config.json where it is now.")
-    base, tokenizer = _read(base_name, adapter or adapters.sizes_in(source), read_base)
+    base, tokenizer = _read(base_name, adapter or adapters.shapes_in(source), read_base)
     if find("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if find("generation_config.json"):
@@ -134,16 +142,17 @@ def _read_base(
     admit: Callable[[Any], None],
     widen: bool,
     source: str,
-    adapter: list[int],
+    adapter: Shapes,
 ) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if not hasattr(config.get_text_config(), "num_hidden_layers"):
         raise ValueError(f"ponder needs one stack of layers, and {config.model_type} models have none.")
     quantize, stored = "quantization_config" in options, quantized.stored_as(config)
     quantized.require_readable(stored, quantize=quantize)
+    kind, sizes = model_class(config, adapter), adapters.sizes_of(adapter)
     with torch.device("meta"):
-        skeleton: Any = AutoModelForCausalLM.from_config(config, **BUILT_IN)
-    skeleton.stored_as, skeleton.stored_adapter = stored, adapter
+        skeleton: Any = kind.from_config(config, **BUILT_IN)
+    skeleton.stored_as, skeleton.stored_adapter = stored, sizes
     admit(skeleton)
     # Experts are stored apart, and stacked as they load.
     experts = sum(each.numel() for each in skeleton.parameters() if each.ndim > 2) / skeleton.num_parameters()
@@ -151,9 +160,9 @@ def _read_base(
         log.warning("--quantize leaves experts as they are, and they are %.0f%% of this model.", 100 * experts)
     converted = experts or quantize or stored in quantized.WIDENED or skeleton.dtype != options["dtype"]
     with _unmapped() if converted and device.type == "cpu" else nullcontext():
-        model, report = quantized.read(AutoModelForCausalLM, source, stored, options | SAFE, device)
-    model.stored_as, model.stored_adapter = stored, adapter
-    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype and not stored
+        model, report = quantized.read(kind, source, stored, options | SAFE, device)
+    model.stored_as, model.stored_adapter = stored, sizes
+    model.narrowed = model.dtype == torch.bfloat16 != skeleton.dtype
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} weights are missing, such as {missing[0]}.")
     if widen and quantized.stays_quantised(config):

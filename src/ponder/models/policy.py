@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, experts, fused, linear, probe, shortcuts, stacks
+from ponder.models import adapters, attention, experts, fused, linear, probe, rope, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain, nibbles
 from ponder.models.device import emulates
@@ -31,6 +31,7 @@ class Policy:
         self.chat = chat
         self.core = model.get_base_model() if adapters.is_adapted(model) else model
         self.config = self.core.config.get_text_config()
+        self.switch = rope.switch(self.config)  # no pass may mix sequences up to this length with longer ones
         self.device: torch.device = self.core.device
         self.fallback: str | None = None  # why stock attention runs in place of ponder's, if it does
         self._stock_attention = self.core.config._attn_implementation
@@ -61,7 +62,7 @@ class Policy:
     @property
     def context(self) -> int | None:
         """The most tokens that a sequence may have, if the model has such a limit."""
-        return getattr(self.config, "max_position_embeddings", None)
+        return rope.context(self.config)
 
     def fall_back(self, reason: str) -> None:
         log.warning("%s runs on the slower stock cache: %s.", type(self.core).__name__, reason)
@@ -80,11 +81,11 @@ class Policy:
 
     def packed(self) -> shortcuts.Forwards:
         """For sampling on a CPU, from the weights as they are now."""
-        if not self._unfused:
-            return linear.packed(self.core)
-        return linear.packed(
-            self.core, lambda join: {**fused.layers(self.core, join), **chain.forwards(self.backbone, join)}
-        )
+
+        def fuse(join: fused.Join) -> shortcuts.Forwards:
+            return {**fused.layers(self.core, join), **chain.forwards(self.backbone, join)} if self._unfused else {}
+
+        return {**linear.packed(self.core, fuse), **shortcuts.fixed_magnitudes(self.core)}
 
     def stacked(self) -> shortcuts.Forwards:
         """For sampling on a GPU, with the adapters as they are now."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
-from ponder.models import adapters, quantized
+from ponder.models import adapters, quantized, rope
 
 Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
@@ -29,10 +29,8 @@ def obstacle(config: Any) -> str | None:
         return "its layers differ in shape"
     if getattr(config, "kv_lora_rank", None) or getattr(config, "num_kv_shared_layers", None):
         return "its keys and values are latent or shared between layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope, *rope.values()]:
-        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
-            return "its rotary embedding depends on the sequence's length"
+    if rope.scalings(config, "dynamic", "longrope"):
+        return "its rotary embedding depends on the sequence's length"
     return None
 
 
@@ -53,7 +51,7 @@ class Sample:
         self.draws = list(zip(sequences, logits, strict=True))
         self.sequences, self.logits = self.draws[0]
         self.tolerance = FULL_TOLERANCE
-        precision = torch.finfo(quantized.computes_in(model))
+        precision = torch.finfo(_computes_in(model))
         if precision.bits < 32:
             self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(logits, precision.eps)), MOST_TOLERANCE)
         if min(_difference(first[:4], second[:4]) for first, second, _ in logits) > self.tolerance:
@@ -96,6 +94,14 @@ class Sample:
         """How far the stock model is from itself when a nudge to its embeddings makes every later rounding differ."""
         with self.model.get_input_embeddings().register_forward_hook(lambda module, inputs, out: out * (1 + nudge)):
             return fmean(map(_difference, chain(*self._stock()), chain(*logits)))
+
+
+def _computes_in(model: Any) -> torch.dtype:
+    """GPTQ's and AWQ's kernels round whatever they are given, and so does a product that may use TF32."""
+    backend = torch.backends.cuda if model.device.type == "cuda" else torch.backends.mkldnn
+    rounds = getattr(model, "stored_as", None) in quantized.FORWARDS_ONLY
+    rounds |= model.dtype == torch.float32 and backend.matmul.fp32_precision in ("tf32", "bf16")
+    return torch.bfloat16 if rounds else model.dtype
 
 
 @torch.no_grad()

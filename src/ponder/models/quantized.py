@@ -75,11 +75,6 @@ def stays_quantised(config: Any) -> bool:
     return stored_as(config) in FROM_PACKAGES
 
 
-def computes_in(model: Any) -> torch.dtype:
-    """GPTQ's and AWQ's kernels round to half precision, whatever they are given."""
-    return torch.bfloat16 if getattr(model, "stored_as", None) in FORWARDS_ONLY else model.dtype
-
-
 def require_trainable(config: Any, *, lora: bool) -> None:
     if (method := stored_as(config)) in FORWARDS_ONLY:
         raise PonderError(

@@ -63,3 +63,21 @@ def _adapted(base: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, x: T
     flat = x.reshape(-1, x.shape[-1])
     add = torch.addmm if torch.is_grad_enabled() else Tensor.addmm_
     return add(base(flat), functional.linear(flat, down.weight), up.weight.T, alpha=scale).view(*x.shape[:-1], -1)
+
+
+@torch.no_grad()
+def fixed_magnitudes(model: nn.Module) -> Forwards:
+    """For sampling with DoRA, from the weights as they are now. peft takes the norms of W + B·A for every token."""
+    forwards = {}
+    layers: list[Any] = [each for each in model.modules() if "default" in getattr(each, "lora_magnitude_vector", ())]
+    for layer in (each for each in layers if type(each.base_layer) is nn.Linear):
+        parts = layer.base_layer, layer.lora_A.default, layer.lora_B.default, layer.scaling["default"]
+        base, down, up, scale = parts
+        norms = (base.weight + scale * (up.weight @ down.weight)).norm(dim=1)
+        forwards[layer] = partial(_rescaled, layer.lora_magnitude_vector.default.weight / norms, *parts)
+    return forwards
+
+
+def _rescaled(gain: Tensor, base: nn.Linear, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor) -> Tensor:
+    out = _adapted(base, down, up, scale, x)
+    return out.addcmul_(gain - 1, out if base.bias is None else out - base.bias)

@@ -27,6 +27,14 @@ class Example:
         """The places in the completion that have a loss."""
         return [place for place in range(len(self.completion)) if not (self.forced and self.forced[place])]
 
+    def cut(self, length: float) -> list["Example"]:
+        """As two, if it predicts some tokens from at most `length` and some from more."""
+        if not len(self.prompt) <= length < len(self.prompt) + len(self.completion) - 1:
+            return [self]
+        count = int(length) + 1 - len(self.prompt)
+        first = Example(self.prompt, self.completion[:count], self.forced[:count])
+        return [first, Example(first.tokens, self.completion[count:], self.forced[count:])]
+
 
 def deal(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     """Each rank's indices. Replies to a prompt stay together while that is fair, since a rank computes it once."""
@@ -63,7 +71,7 @@ def pack(examples: Sequence[Example], limit: int, policy: Policy, long: float = 
     """
     if not policy.splits:
         return [[index] for index in range(len(examples))]
-    return _pack_padded(examples, limit) if policy.fallback else _pack_trees(examples, limit, long)
+    return _pack_padded(examples, limit, policy.switch) if policy.fallback else _pack_trees(examples, limit, long)
 
 
 def _pack_trees(examples: Sequence[Example], limit: int, long: float) -> list[list[int]]:
@@ -94,10 +102,12 @@ def _pack_trees(examples: Sequence[Example], limit: int, long: float) -> list[li
     return [batch for batch in batches if batch]
 
 
-def _pack_padded(examples: Sequence[Example], limit: int) -> list[list[int]]:
+def _pack_padded(examples: Sequence[Example], limit: int, switch: float) -> list[list[int]]:
     batches: list[list[int]] = []
-    for index in sorted(range(len(examples)), key=lambda index: -len(examples[index].tokens)):
-        if not batches or (len(batches[-1]) + 1) * len(examples[batches[-1][0]].tokens) > limit:
+    lengths = [len(example.tokens) for example in examples]
+    for index in sorted(range(len(examples)), key=lambda index: -lengths[index]):
+        width = lengths[batches[-1][0]] if batches else math.inf
+        if not batches or (len(batches[-1]) + 1) * width > limit or lengths[index] - 1 <= switch < width - 1:
             batches.append([])
         batches[-1].append(index)
     return batches

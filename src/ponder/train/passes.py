@@ -55,6 +55,7 @@ class Passes:
 
         Every rank is given all of the examples, and gets all of the results. It computes its own share.
         """
+        examples = [part for example in examples for part in example.cut(self.policy.switch)]
         starts = [0, *accumulate(len(example.scored) for example in examples)]
         result = torch.zeros(starts[-1], device=self.policy.device, dtype=self.dtype)
         own = [index for index in deal(examples, team.size())[team.rank()] if starts[index] < starts[index + 1]]
