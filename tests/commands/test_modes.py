@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from runs import SMALL, outcome
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ponder
 from ponder.engine.sampler import draw, key
@@ -61,9 +62,13 @@ def test_a_draw_does_not_depend_on_the_default_precision(mode):
     assert drawn.equal(draw(*given, keys))
 
 
-def test_the_start_up_checks_allow_for_tf32_if_it_is_asked_for(request):
-    assert probe.Sample(tiny.model()).tolerance == probe.FULL_TOLERANCE
-    products = torch.backends.mkldnn.matmul
-    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
-    products.fp32_precision = "tf32"
-    assert probe.Sample(tiny.model()).tolerance == probe.LEAST_TOLERANCE
+@pytest.mark.parametrize(("bits", "tolerance"), [(23, 0.001), (10, 0.0125), (7, 0.1)], ids=["whole", "TF32", "bf16"])
+def test_the_start_up_checks_allow_for_products_that_round_their_inputs(bits, tolerance):
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.mm.default:
+                args = [(each.view(torch.int32) & -(1 << 23 - bits)).view(torch.float32) for each in args]
+            return func(*args, **(kwargs or {}))
+
+    with Rounding():
+        assert probe.Sample(tiny.model()).tolerance == pytest.approx(tolerance)

@@ -6,11 +6,12 @@ import torch
 from parity import assert_samples_as_stock
 from peft import LoraConfig, get_peft_model
 from runs import SMALL, rows
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 import ponder
 from ponder.engine import Engine
 from ponder.models.load import load_policy
+from ponder.models.preference import load_reward_model
 
 PIXELS = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 14}
 SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
@@ -58,3 +59,15 @@ def test_an_adapter_made_on_the_whole_model_samples_as_pefts_and_goes_on_learnin
     ponder.grpo(model=tmp_path / "adapter", data=sums, out=tmp_path / "run", lora=8, **SMALL | {"steps": 1})
     for adapter in (False, True):
         ponder.export(run=tmp_path / "run", out=tmp_path / f"{adapter}", adapter=adapter)
+
+
+def test_a_reward_model_reads_as_much_as_its_text_model_holds(tmp_path):
+    text = tiny.SHAPE | {"max_position_embeddings": 8192, "layer_types": ["full_attention"] * 2}
+    vision = PIXELS | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4, num_labels=1)
+    torch.manual_seed(0)
+    (stock := AutoModelForSequenceClassification.from_config(config).eval()).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "q" * 900}, {"role": "assistant", "content": "x" * 4100}]
+    want = stock(tiny.tokenizer().apply_chat_template(messages, return_tensors="pt")["input_ids"]).logits.item()
+    assert load_reward_model(str(tmp_path), torch.device("cpu"))(messages) == pytest.approx(want, abs=1e-4)

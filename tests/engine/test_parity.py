@@ -148,6 +148,13 @@ def test_the_output_layer_runs_apart_where_the_backbone_is_unusual(kind, dtype, 
         assert_trains_as_stock(policy, build())
 
 
+def test_a_model_that_loops_its_layers_is_not_pooled_however_little_that_shows(monkeypatch):
+    monkeypatch.setattr(probe, "_difference", lambda got, want: 0.0)
+    model = tiny.model()
+    model.model.layers[0].register_forward_hook(lambda layer, _, own, x: layer.forward(x, **own), with_kwargs=True)
+    assert "more than once" in Engine(Policy(model, ChatFormat(tiny.tokenizer()))).policy.fallback
+
+
 def test_a_scale_before_the_output_layer_is_as_good_as_one_after_it():
     model = tiny.model(logits_scaling=8)
     stock = model.forward

@@ -1,14 +1,14 @@
-"""What the scheduler needs of a decoder, and the choice of the fastest one that is exact."""
+"""Choosing the fastest decoder that is exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ponder.core.events import log
 from ponder.engine.compiled import CompiledDecoder
+from ponder.engine.decoder import Decoder
 from ponder.engine.graphs import GraphedDecoder, Graphs, Record, Recorder
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.stock import StockDecoder, UncachedDecoder
@@ -17,29 +17,6 @@ from ponder.models.policy import Policy
 from ponder.models.shortcuts import Forwards, replaced
 
 LONG = 1100  # tokens, which give each part of the attention kernel more than one block
-
-
-class Decoder(Protocol):
-    """A batch of rows, each with a history of tokens. Both ways of feeding it return states for the head."""
-
-    can_undo: bool
-    extra_tokens: int  # that one step can be fed, beyond one for each row
-
-    def seats(self, running: int) -> int:
-        """How many more traces may start now."""
-
-    def start(self, prompts: list[list[int]]) -> Tensor:
-        """Add a row for each prompt."""
-
-    def advance(self, parents: list[int], runs: Sequence[Sequence[int]], undo: Sequence[int] = ()) -> Tensor:
-        """Row i becomes row parents[i], less its last undo[i] tokens, and then the tokens of runs[i].
-
-        A row with children is its own parent, or leaves.
-        """
-
-    def clear(self) -> None:
-        """Drop all rows."""
-
 
 DecoderKind = Callable[[Policy, int, int], Decoder]  # from a policy, slots and the longest sequence
 

@@ -15,7 +15,8 @@ from ponder.core.interrupts import Tick
 from ponder.core.records import Sampling, Trace
 from ponder.engine import waves
 from ponder.engine.compiled import CompiledDecoder
-from ponder.engine.decoders import Decoder, choose_decoder, packs_exactly
+from ponder.engine.decoder import Decoder
+from ponder.engine.decoders import choose_decoder, packs_exactly
 from ponder.engine.graphs import GraphedDecoder
 from ponder.engine.pooled import PooledDecoder
 from ponder.engine.room import ENOUGH_ROWS, Room, StockRoom

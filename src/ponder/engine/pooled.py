@@ -7,6 +7,7 @@ from itertools import accumulate, zip_longest
 import torch
 from torch import Tensor
 
+from ponder.engine.decoder import Decoder
 from ponder.engine.room import LARGEST_PIECE
 from ponder.models.attention import Layer, Plan, attend, mask_bias, working_dtype
 from ponder.models.policy import Policy
@@ -16,7 +17,7 @@ from ponder.models.tree_plan import TreePlan
 CALL_BYTES = 2e6, 5e7  # of keys and values, which take about as long to read as a call: on a CPU, and elsewhere
 
 
-class PooledDecoder:
+class PooledDecoder(Decoder):
     """Row i lives in slot i, so attention reads the pool in place."""
 
     can_undo, extra_tokens, piece = True, 0, LARGEST_PIECE
@@ -104,6 +105,8 @@ class PooledDecoder:
         plan = TreePlan(tree, policy.device, past, record=True)
         states, recorded = policy.run_tree(tree, plan), plan.recorded or []
         if not self.pool.numel():
+            if len(recorded) > policy.config.num_hidden_layers:
+                raise NotImplementedError("it attends more than once in a layer")
             _, heads, _, width = recorded[0].shape
             self.pool = self._new_pool(recorded[0], (len(recorded), 2, self.slots, heads, self.length, width))
         for slot, path in enumerate(map(policy.tensor, tree.paths), first):

@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ponder.core.interrupts import Tick
-from ponder.engine.decoders import Decoder
+from ponder.engine.decoder import Decoder
 from ponder.engine.room import Room
 from ponder.thinking.sweep import Sweep
 
@@ -39,7 +39,7 @@ def schedule(
         tick()
         waiting += _alike(arrivals())
         # Every sweep holds a slot, shared row or not, so that a fork always has somewhere to go.
-        if joining := _take(waiting, decoder.seats(sum(map(len, rows))), room):
+        if joining := _take(waiting, decoder.seats(sum(map(len, rows))), room, decoder.kind):
             states.append(decoder.start([_history(row[0]) for row in joining]))
             for sweep in (sweep for row in joining for sweep in row):
                 sweep.draft.known = len(sweep.draft.trace.tokens)
@@ -53,18 +53,17 @@ def schedule(
             extend([ready[index] for index in needed], latest if len(needed) == len(rows) else latest[needed])
 
         children: dict[_Move, _Row] = {}
-        extra = decoder.extra_tokens
+        extra, expired = decoder.extra_tokens, decoder.expired()
         for parent, row in enumerate(rows):
             for sweep in row:
                 sweep.move_on()
                 draft = sweep.draft
                 back = fed[parent] - draft.known
-                last = room.policy.switch - len(sweep.prompt)  # after so many tokens, the row's keys no longer hold
                 if sweep.finished:
                     done(sweep)
                 elif len(sweep.prompt) + len(draft.trace.tokens) > length:
                     continue
-                elif (back and not decoder.can_undo) or draft.known in (len(draft.trace.tokens), last):
+                elif (back and not decoder.can_undo) or draft.known == len(draft.trace.tokens) or parent in expired:
                     waiting.appendleft([sweep])  # for a prefill of all that it has so far
                 else:
                     run = tuple(draft.trace.tokens[draft.known : draft.known + 1 + extra])
@@ -93,25 +92,27 @@ def _history(sweep: Sweep) -> list[int]:
     return sweep.prompt + sweep.draft.trace.tokens
 
 
-def _take(waiting: deque[_Row], seats: int, room: Room) -> list[_Row]:
-    """The next sweeps, up to `seats`. The rest of a group that does not fit stays at the front."""
-
-    def is_long(sweep: Sweep) -> bool:
-        return len(sweep.prompt) + len(sweep.draft.trace.tokens) > room.policy.switch
-
+def _take(waiting: deque[_Row], seats: int, room: Room, kind: Callable[[int], Hashable]) -> list[_Row]:
+    """The next sweeps of one kind, up to `seats`. The rest of a group that does not fit stays at the front."""
     taken: list[_Row] = []
+    passed: list[_Row] = []
     width = 0
     while waiting and seats:
         if not (group := [sweep for sweep in waiting.popleft() if not sweep.finished]):
             continue
-        width = max(width, len(_history(group[0])))
-        if taken and not (room.together(len(taken) + 1, width) and is_long(group[0]) == is_long(taken[0][0])):
+        length = len(group[0].prompt) + len(group[0].draft.trace.tokens)
+        if taken and kind(length) != kind(width):
+            passed.append(group)
+            continue
+        width = max(width, length)
+        if taken and not room.together(len(taken) + 1, width):
             waiting.appendleft(group)
             break
         taken.append(group[:seats])
         if group[seats:]:
             waiting.appendleft(group[seats:])
         seats -= len(taken[-1])
+    waiting.extendleft(reversed(passed))
     return taken
 
 

@@ -1,19 +1,21 @@
 """The decoders for models that the pool cannot run: transformers' own cache, or no cache at all."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ponder.engine.decoder import Decoder
+from ponder.models import positions
 from ponder.models.policy import Policy
 
 MOST_ROWS = 64  # a batch's prompts are all computed in one pass
 
 
-class StockDecoder:
+class StockDecoder(Decoder):
     """Left-padded rows on the stock cache. Rows fork and leave, but new ones wait until all have left."""
 
     can_undo, extra_tokens = False, 0  # a recurrent state cannot forget
@@ -22,11 +24,20 @@ class StockDecoder:
         self.policy, self.slots = policy, min(slots, MOST_ROWS)
         accepted = inspect.signature(policy.backbone.forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+        self.widest = positions.widest_padded(policy.config)
         self.cache: Any = None
         self.mask = torch.empty(0)
 
     def seats(self, running: int) -> int:
         return 0 if running else self.slots
+
+    def kind(self, length: int) -> Hashable:
+        return length > self.policy.switch, length > self.widest and length
+
+    def expired(self) -> Collection[int]:
+        width, switch = self.mask.shape[-1], self.policy.switch
+        lengths = self.mask.sum(1).tolist() if width >= min(switch, self.widest) else []
+        return {row for row, length in enumerate(lengths) if length == switch or self.widest <= width > length}
 
     def start(self, prompts: list[list[int]]) -> Tensor:
         width = max(map(len, prompts))
@@ -43,11 +54,11 @@ class StockDecoder:
         self.cache = None
 
     def _feed(self, tokens: list[list[int]]) -> Tensor:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -len(tokens[0]) :]
+        places = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -len(tokens[0]) :]
         output = self.policy.backbone(
             input_ids=self.policy.tensor(tokens),
             attention_mask=self.mask,
-            position_ids=positions,
+            position_ids=places,
             use_cache=True,
             **{self.cache_name: self.cache},
         )
@@ -56,7 +67,7 @@ class StockDecoder:
         return states
 
 
-class UncachedDecoder:
+class UncachedDecoder(Decoder):
     """The last resort: every step runs each whole sequence again."""
 
     can_undo, extra_tokens = False, 0

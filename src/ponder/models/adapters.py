@@ -83,6 +83,8 @@ def _adapted(base: Any, rank: int) -> Any:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    if base.config.model_type.startswith("llama4"):  # whose router is a linear layer with two results
+        config.exclude_modules = ["router"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft sets itself for GPT-2
         try:

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ponder.core.events import log
 from ponder.core.seeds import derive_seed
-from ponder.models import adapters, attention, experts, fused, linear, probe, rope, shortcuts, stacks
+from ponder.models import adapters, attention, experts, fused, linear, positions, probe, shortcuts, stacks
 from ponder.models.chat import ChatFormat
 from ponder.models.compiled import chain, nibbles
 from ponder.models.device import emulates
@@ -31,7 +31,7 @@ class Policy:
         self.chat = chat
         self.core = model.get_base_model() if adapters.is_adapted(model) else model
         self.config = self.core.config.get_text_config()
-        self.switch = rope.switch(self.config)  # no pass may mix sequences up to this length with longer ones
+        self.switch = positions.switch(self.config)  # no pass may mix sequences up to this length with longer ones
         self.device: torch.device = self.core.device
         self.fallback: str | None = None  # why stock attention runs in place of ponder's, if it does
         self._stock_attention = self.core.config._attn_implementation
@@ -62,7 +62,7 @@ class Policy:
     @property
     def context(self) -> int | None:
         """The most tokens that a sequence may have, if the model has such a limit."""
-        return rope.context(self.config)
+        return positions.context(self.config)
 
     def fall_back(self, reason: str) -> None:
         log.warning("%s runs on the slower stock cache: %s.", type(self.core).__name__, reason)

@@ -11,7 +11,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from ponder.core.errors import PonderError
 from ponder.core.records import Message
-from ponder.models import adapters, quantized
+from ponder.models import adapters, positions, quantized
 from ponder.models.load import SAFE, without_hub_kernels
 from ponder.models.locate import load_tokenizer
 
@@ -28,7 +28,7 @@ def load_reward_model(name: str, device: torch.device) -> Callable[[list[Message
         raise PonderError(f"{name} is not a reward model: it has no trained head with one output")
     model.to(device).eval()
     model.config.get_text_config().use_cache = False
-    most = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
+    most = min(tokenizer.model_max_length, positions.context(model.config.get_text_config()) or 4096)
 
     @torch.no_grad()
     def score(messages: list[Message]) -> float:

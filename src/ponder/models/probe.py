@@ -1,5 +1,6 @@
 """Finding out at load whether a fast path runs a model exactly."""
 
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ponder.core.errors import PonderError
-from ponder.models import adapters, quantized, rope
+from ponder.models import adapters, positions, quantized
 
 Run = Callable[[list[list[int]]], list[Tensor]]  # gives the logits of each sequence's last tokens
 
@@ -29,8 +30,10 @@ def obstacle(config: Any) -> str | None:
         return "its layers differ in shape"
     if getattr(config, "kv_lora_rank", None) or getattr(config, "num_kv_shared_layers", None):
         return "its keys and values are latent or shared between layers"
-    if rope.scalings(config, "dynamic", "longrope"):
+    if positions.scalings(config, "dynamic", "longrope"):
         return "its rotary embedding depends on the sequence's length"
+    if positions.widest_padded(config) < math.inf:
+        return "it goes by a token's place in the batch"
     return None
 
 
@@ -51,9 +54,9 @@ class Sample:
         self.draws = list(zip(sequences, logits, strict=True))
         self.sequences, self.logits = self.draws[0]
         self.tolerance = FULL_TOLERANCE
-        precision = torch.finfo(_computes_in(model))
-        if precision.bits < 32:
-            self.tolerance = min(max(LEAST_TOLERANCE, 2 * self._rounding(logits, precision.eps)), MOST_TOLERANCE)
+        if (step := _coarseness(model)) > torch.finfo(torch.float32).eps:
+            least = LEAST_TOLERANCE * (step / torch.finfo(torch.bfloat16).eps)
+            self.tolerance = min(max(least, 2 * self._rounding(logits, step)), MOST_TOLERANCE)
         if min(_difference(first[:4], second[:4]) for first, second, _ in logits) > self.tolerance:
             raise PonderError(f"{type(model).__name__} is not a causal model: its tokens see those after them.")
 
@@ -96,12 +99,15 @@ class Sample:
             return fmean(map(_difference, chain(*self._stock()), chain(*logits)))
 
 
-def _computes_in(model: Any) -> torch.dtype:
-    """GPTQ's and AWQ's kernels round whatever they are given, and so does a product that may use TF32."""
-    backend = torch.backends.cuda if model.device.type == "cuda" else torch.backends.mkldnn
-    rounds = getattr(model, "stored_as", None) in quantized.FORWARDS_ONLY
-    rounds |= model.dtype == torch.float32 and backend.matmul.fp32_precision in ("tf32", "bf16")
-    return torch.bfloat16 if rounds else model.dtype
+def _coarseness(model: Any) -> float:
+    """The step from 1 to the next number in its products. GPTQ's and AWQ's round what they are given, as does TF32."""
+    if model.dtype.itemsize < 4 or getattr(model, "stored_as", None) in quantized.FORWARDS_ONLY:
+        return torch.finfo(torch.bfloat16).eps
+    one = torch.eye(128, dtype=model.dtype, device=model.device)
+    for step in (torch.finfo(each).eps for each in (torch.bfloat16, torch.float16)):
+        if (one * (1 + step / 4) @ one).equal(one):
+            return step
+    return torch.finfo(model.dtype).eps
 
 
 @torch.no_grad()

@@ -79,5 +79,6 @@ def fixed_magnitudes(model: nn.Module) -> Forwards:
 
 
 def _rescaled(gain: Tensor, base: nn.Linear, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor) -> Tensor:
-    out = _adapted(base, down, up, scale, x)
-    return out.addcmul_(gain - 1, out if base.bias is None else out - base.bias)
+    """In peft's order, so that it rounds as the trainer does."""
+    out: Tensor = base(x)
+    return out.add_((gain - 1) * (out if base.bias is None else out - base.bias) + gain * up(down(x)) * scale)

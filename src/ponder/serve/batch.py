@@ -13,7 +13,7 @@ from ponder.core.errors import PonderError
 from ponder.core.events import log
 from ponder.core.records import Sampling
 from ponder.engine import Engine
-from ponder.engine.decoders import Decoder
+from ponder.engine.decoder import Decoder
 from ponder.engine.scheduler import schedule
 from ponder.serve.sample import Alternatives, Sample
 from ponder.thinking.sweep import Sweep
@@ -97,7 +97,11 @@ class Batch:
 
     def _score_prompt(self, sample: Sample) -> None:
         policy, prompt = self.engine.policy, sample.trace.prompt
-        states = policy.states([prompt])[0][: len(prompt) - 1]
+        if not (history := prompt[:-1]):
+            return
+        states = policy.states([history])[0]
+        if len(history) > policy.switch:
+            states[: int(policy.switch)] = policy.states([history[: int(policy.switch)]])[0]
         rows = min(ROWS, 1 + self.engine.room.spare // self.engine.room.logits)
         for start in range(0, len(states), rows):
             found = _alternatives(
