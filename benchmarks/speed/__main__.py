@@ -64,6 +64,8 @@ def main() -> None:
             for name, runner in runners.items():
                 lap = runner.step(lengths)
                 lengths = lap.lengths  # TRL writes as much as ponder did, so that luck has no part in the ratio
+                if not (step or alone or setting.generator == "continuous"):  # only that has graphs for each length
+                    lengths = [min(length, 64) for length in lengths]
                 show(f"{name}, step {step}" if step else f"{name}, warm-up", [lap])
                 laps[name] += [lap] if step else []
             rates.append(floor.Rates.measure(work))
