@@ -74,7 +74,7 @@ def test_a_long_prompt_that_runs_out_of_memory_by_itself_is_read_in_smaller_piec
 
     monkeypatch.setattr(pooled.PooledDecoder, "_piece", scarce)
     assert_as_stock(passes(engine, [10] * 30 + [900])[1], "llama")
-    assert engine.room.piece <= most < 900
+    assert most / 2 < engine.room.piece <= most < 900
     most = 1
     with pytest.raises(torch.OutOfMemoryError):
         engine.generate(requests([900]), Sampling(8))

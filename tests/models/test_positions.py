@@ -110,6 +110,15 @@ def test_padding_is_not_taken_for_text(kind, own):
         torch.testing.assert_close(torch.tensor(trace.logprobs), want, atol=2e-4, rtol=0)
 
 
+def test_rows_that_pass_that_width_one_after_another_are_not_read_again_each_time(monkeypatch):
+    engine = Engine(Policy(build("llama4_text", **LLAMA_4, floor_scale=64), ChatFormat(tiny.tokenizer())))
+    engine.generate([Request([7], [0])], Sampling(1))  # with the last start-up check
+    engine.policy.chat.stop_ids, read, start = [], [], StockDecoder.start
+    monkeypatch.setattr(StockDecoder, "start", lambda self, prompts: read.extend(prompts) or start(self, prompts))
+    engine.generate([Request([40] * count, [count]) for count in range(1, 32)], Sampling(66))
+    assert 31 < len(read) <= 31 * 6  # the distance halves each time
+
+
 def test_llama_4_takes_an_adapter():
     ours, stock = (tiny.adapted(adapters.add(build("llama4_text", **LLAMA_4), 4, 0)) for _ in range(2))
     assert_samples_as_stock(Engine(Policy(ours, ChatFormat(tiny.tokenizer(), eos=range(6, 26)))), stock)

@@ -129,12 +129,10 @@ def test_a_format_with_no_backward_pass_is_not_trained(method, lora, folder, sum
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", None])
-def test_layers_that_round_to_half_precision_keep_the_fast_path_in_float32(method):
-    model = tiny.model(hidden_size=128, intermediate_size=256, num_hidden_layers=8, initializer_range=0.1)
+def test_layers_that_round_to_half_precision_keep_the_fast_path_in_float32(method, monkeypatch):
+    model, run_tree = tiny.model(), Policy.run_tree
     model.stored_as = method
-    for layer in model.model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(lambda _, given: given[0].bfloat16().float())
+    monkeypatch.setattr(Policy, "run_tree", lambda *given: 1.01 * run_tree(*given))  # about as far as they stray
     assert bool(Engine(Policy(model, ChatFormat(tiny.tokenizer()))).policy.fallback) == (method is None)
 
 

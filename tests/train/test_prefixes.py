@@ -88,7 +88,10 @@ def test_only_long_sequences_are_recomputed_and_the_gradient_is_the_same(name, r
 def test_replies_to_a_long_prompt_are_not_parted_or_squeezed_to_save_recomputing(replies, whole):
     examples, batching = groups(0, 40, replies), Batching(400, "layers", 50)
     indices = list(range(len(examples)))
-    assert batching.parts(examples, indices) == {Batching(50) if whole else batching: indices}
+    assert batching.parts(examples, indices, shared=True) == {Batching(50) if whole else batching: indices}
+    assert batching.parts(examples, indices, shared=False)[Batching(50)] == [
+        index for index in indices if len(examples[index].tokens) <= 50
+    ]
 
 
 @pytest.mark.parametrize("way", ["blocks", "varlen", pytest.param("tiles", marks=needs_compiler)])

@@ -120,11 +120,11 @@ class Engine:
                     write(unfinished, slots, span)
                 except RuntimeError as error:
                     # Every trace has its own seed, so fewer at a time give the same ones. A prefill shrinks too.
-                    slots = max(slots // 2, 1)
-                    if not memory.is_exhausted(error) or slots * self.room.slot(span) >= self.room.limit:
+                    slot, fewer = self.room.slot(span), counted(max(slots // 2, 1), "trace")
+                    if not memory.is_exhausted(error) or slot >= self.room.limit:
                         raise
-                    self.room.limit = slots * self.room.slot(span)
-                    log.warning("Memory ran out, so sampling goes on with %s at a time.", counted(slots, "trace"))
+                    self.room.limit = slots // 2 * slot or max(self.room.limit // 2, slot)
+                    log.warning("Memory ran out, so sampling goes on with %s at a time.", fewer)
 
     def _span(self, sweeps: Sequence[Sweep], length: int) -> int:
         """The length of the slots. If few whole ones fit, shorter ones come first: most replies end early."""

@@ -32,7 +32,9 @@ class StockDecoder(Decoder):
         return 0 if running else self.slots
 
     def kind(self, length: int) -> Hashable:
-        return length > self.policy.switch, length > self.widest and length
+        # A row that expires in such a batch has come over half way to `widest`, so it is seldom read again.
+        left = int(min(self.widest, 2**62)) - length
+        return length > self.policy.switch, left if left < 0 else left.bit_length()
 
     def expired(self) -> Collection[int]:
         width, switch = self.mask.shape[-1], self.policy.switch

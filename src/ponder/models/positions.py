@@ -30,4 +30,4 @@ def widest_padded(config: Any) -> float:
         return int(config.floor_scale) - 1
     if hasattr(config, "index_topk_blocks") and set(config.layer_types) != {"full_attention"}:  # MiniMax-M3
         return int(config.index_block_size * config.index_topk_blocks)
-    return getattr(config, "log_scaling_n_floor", None) or math.inf  # Inkling
+    return (config.model_type == "inkling_text" and config.log_scaling_n_floor) or math.inf

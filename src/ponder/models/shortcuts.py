@@ -81,4 +81,5 @@ def fixed_magnitudes(model: nn.Module) -> Forwards:
 def _rescaled(gain: Tensor, base: nn.Linear, down: nn.Linear, up: nn.Linear, scale: float, x: Tensor) -> Tensor:
     """In peft's order, so that it rounds as the trainer does."""
     out: Tensor = base(x)
-    return out.add_((gain - 1) * (out if base.bias is None else out - base.bias) + gain * up(down(x)) * scale)
+    change = out * (gain - 1) if base.bias is None else (out - base.bias).mul_(gain - 1)
+    return out.add_(change.add_(up(down(x)).mul_(gain).mul_(scale)))

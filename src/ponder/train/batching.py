@@ -30,15 +30,16 @@ class Batching:
     def for_length(self, length: int) -> "Batching":
         return Batching(min(self.tokens, self.above)) if length <= self.above else self
 
-    def parts(self, examples: Sequence[Example], indices: Sequence[int]) -> dict["Batching", list[int]]:
-        """These indices, by the way that their examples are batched. Replies to a long prompt count together."""
+    def parts(self, examples: Sequence[Example], indices: Sequence[int], shared: bool) -> dict["Batching", list[int]]:
+        """These indices, by the way that their examples are batched. Those that share a long prompt count as one."""
         groups: Counter[tuple[int, ...]] = Counter()
         for index in indices:
             groups[tuple(examples[index].prompt)] += len(examples[index].completion)
         found: dict[Batching, list[int]] = {}
         for index in indices:
             prompt, reply = examples[index].prompt, len(examples[index].completion)
-            length = len(prompt) + (groups[tuple(prompt)] if PROMPTS_LONG * len(prompt) > self.above else reply)
+            together = shared and PROMPTS_LONG * len(prompt) > self.above
+            length = len(prompt) + (groups[tuple(prompt)] if together else reply)
             found.setdefault(self.for_length(length), []).append(index)
         return found
 

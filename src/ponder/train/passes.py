@@ -63,7 +63,7 @@ class Passes:
         def batches() -> list[Batch]:
             packed = [
                 ([part[i] for i in batch], batching)
-                for batching, part in self.batching.parts(examples, own).items()
+                for batching, part in self.batching.parts(examples, own, shared=not self.policy.fallback).items()
                 for batch in pack([examples[i] for i in part], batching.tokens, self.policy, self._long(batching))
             ]
             return [
